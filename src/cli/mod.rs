@@ -1,0 +1,106 @@
+//! The command line: parse, call, print. One file a command.
+
+mod audit;
+mod completions;
+mod doctor;
+mod explain;
+mod filter;
+mod git_stage;
+mod guard_stage;
+mod init;
+mod man;
+mod mount;
+mod report;
+mod review;
+mod run;
+mod sandbox_stage;
+mod scan;
+mod shared;
+mod task;
+mod trust;
+mod unmount;
+mod verify;
+mod verify_stage;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Show a coding agent a live, writable view of a project with the secrets taken out.
+#[derive(Parser)]
+#[command(name = "veilfs", version)]
+enum Cli {
+    /// Mount the safe view of a project
+    Mount(mount::Args),
+    /// Unmount a view
+    Unmount(unmount::Args),
+    /// Run a command in a sandbox that holds only the view
+    Run(run::Args),
+    /// Run an approved command with real secrets and masked output
+    Task(task::Args),
+    /// List what would be hidden, emptied or masked
+    Scan(scan::Args),
+    /// Show the verdict for one path, and the rule that gave it
+    Explain(explain::Args),
+    /// Mask secrets in standard input
+    Filter(filter::Args),
+    /// Settle pending .env edits, held commits and values that left a file
+    Review(review::Args),
+    /// Read the audit log
+    Audit(audit::Args),
+    /// Play an agent that obeys an injected instruction, and report what leaks
+    Verify(verify::Args),
+    /// Write a short policy for this project
+    Init(init::Args),
+    /// Let the project's policy loosen protection and run commands
+    Trust(trust::Args),
+    /// Check that this machine can mount and confine, and say how to fix it
+    Doctor(doctor::Args),
+    /// Print shell completions
+    Completions(completions::Args),
+    /// Write the manual pages
+    Man(man::Args),
+    /// A step of a sandbox's start-up
+    #[command(hide = true)]
+    SandboxStage(sandbox_stage::Args),
+    /// A step of the git exchange that runs confined
+    #[command(hide = true)]
+    GitStage(git_stage::Args),
+    /// The probes that `verify` runs
+    #[command(hide = true)]
+    VerifyStage(verify_stage::Args),
+    /// A step of the command or network allow-list
+    #[command(hide = true)]
+    GuardStage(guard_stage::Args),
+}
+
+/// Runs the `veilfs` program on this process's arguments.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    report::install();
+    let result = match cli {
+        Cli::Mount(args) => mount::main(args),
+        Cli::Unmount(args) => unmount::main(args),
+        Cli::Run(args) => run::main(args),
+        Cli::Task(args) => task::main(args),
+        Cli::Scan(args) => scan::main(args),
+        Cli::Explain(args) => explain::main(args),
+        Cli::Filter(args) => filter::main(args),
+        Cli::Review(args) => review::main(args),
+        Cli::Audit(args) => audit::main(args),
+        Cli::Verify(args) => verify::main(args),
+        Cli::Init(args) => init::main(args),
+        Cli::Trust(args) => trust::main(args),
+        Cli::Doctor(args) => doctor::main(args),
+        Cli::Completions(args) => completions::main(args),
+        Cli::Man(args) => man::main(args),
+        Cli::SandboxStage(args) => sandbox_stage::main(args),
+        Cli::GitStage(args) => git_stage::main(args),
+        Cli::VerifyStage(args) => verify_stage::main(args),
+        Cli::GuardStage(args) => guard_stage::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        tracing::error!("{error}");
+        ExitCode::from(error.exit_code())
+    })
+}

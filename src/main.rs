@@ -1,0 +1,5 @@
+//! The `veilfs` program.
+
+fn main() -> std::process::ExitCode {
+    veilfs::cli_main()
+}

@@ -1,0 +1,72 @@
+//! Reads a policy file, with errors that name the line and the nearest valid key.
+
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Origin;
+use crate::error::{Error, Result};
+use crate::text::shown;
+
+const MAX_SIZE: u64 = 1 << 20;
+
+/// The file's text, or `None` if there is no such file.
+pub(super) fn read(file: &Path) -> Result<Option<String>> {
+    let fail = |cause: &dyn std::fmt::Display| Error::usage(format!("cannot read the policy {}: {cause}", shown(file)));
+    // A cloned project can make its policy a link to a pipe or a device.
+    let opened = match std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound && !file.is_symlink() => return Ok(None),
+        opened => opened.map_err(|cause| fail(&cause))?,
+    };
+    let mut bytes = Vec::new();
+    opened.take(MAX_SIZE + 1).read_to_end(&mut bytes).map_err(|cause| fail(&cause))?;
+    if bytes.len() as u64 > MAX_SIZE {
+        return Err(fail(&"it is larger than 1 MiB"));
+    }
+    match String::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(Some(text)),
+        _ => Err(fail(&"it is not UTF-8 text; save it as UTF-8")),
+    }
+}
+
+pub(super) fn toml<T: DeserializeOwned>(origin: &Origin) -> Result<T> {
+    // The error's own Display quotes the line, which may hold a secret.
+    toml::from_str(origin.text)
+        .map_err(|error| origin.error(error.span().map_or(0, |span| span.start), reworded(error.message())))
+}
+
+fn reworded(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    if message.starts_with("unknown field")
+        && let Some(unknown) = quoted.next()
+        && let Some(nearest) = quoted.min_by_key(|valid| strsim::damerau_levenshtein(&unknown.to_lowercase(), valid))
+    {
+        return format!("unknown key `{}`; the nearest valid key is `{nearest}`", shown(unknown));
+    }
+    match message.rsplit_once(", expected ") {
+        Some((found, expected)) if found.starts_with("invalid type") => {
+            format!("wrong type of value, expected {expected}")
+        }
+        _ => shown(message),
+    }
+}
+
+/// A regex over bytes. A bad one fails while the file is parsed, so that the error names its line.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Pattern(pub regex::bytes::Regex);
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(source: String) -> Result<Self, String> {
+        // Only the last line of the error: the others quote the pattern, which may spell out a secret.
+        regex::bytes::Regex::new(&source).map(Self).map_err(|error| {
+            let error = error.to_string();
+            format!("bad regex: {}", error.lines().last().unwrap_or_default().trim_start_matches("error: "))
+        })
+    }
+}

@@ -1,0 +1,242 @@
+//! `[paths]`: which paths are hidden, emptied, read-only or unscanned, by name alone.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::Origin;
+use crate::error::{Context, Result};
+use crate::text::shown;
+
+const REMEMBERED_DIRS: usize = 4096;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Layer {
+    hide: Vec<Spanned<String>>,
+    empty: Vec<Spanned<String>>,
+    read_only: Vec<Spanned<String>>,
+    show: Vec<Spanned<String>>,
+    unscanned: Vec<Spanned<String>>,
+}
+
+/// One pattern, and where it was written.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    pub pattern: String,
+    pub source: String,
+}
+
+/// How much of a path the view shows, from the most to the least.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Cover {
+    #[default]
+    Visible,
+    Emptied,
+    Hidden,
+}
+
+/// What the policy says about one path.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Verdict {
+    pub cover: Cover,
+    /// The rule that gave `cover`; for a visible path, the `show` rule if there is one.
+    pub rule: Option<Arc<Rule>>,
+    pub read_only: Option<Arc<Rule>>,
+    pub unscanned: Option<Arc<Rule>>,
+}
+
+impl Verdict {
+    /// The pattern that gave the cover, for the audit log.
+    pub fn pattern(&self) -> &str {
+        self.rule.as_ref().map_or("", |rule| &rule.pattern)
+    }
+}
+
+/// One list of one layer. A `!` pattern is an exception to this list only, so it never loosens another layer.
+#[derive(Clone)]
+struct List {
+    globs: Gitignore,
+    rules: FxHashMap<String, Arc<Rule>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Hide,
+    Empty,
+    ReadOnly,
+    Show,
+    Unscanned,
+}
+
+impl Kind {
+    /// Lists that protect ignore ASCII case, so that `.ENV` is covered. Lists that loosen match exactly.
+    fn protects(self) -> bool {
+        matches!(self, Self::Hide | Self::Empty | Self::ReadOnly)
+    }
+}
+
+/// For each list, the rule that matches a directory or one of its parents.
+type Matches = Vec<Option<Arc<Rule>>>;
+
+/// The path rules of every layer, in the order in which they apply.
+#[derive(Clone, Default)]
+pub(crate) struct Paths {
+    lists: Vec<(Kind, List)>,
+    dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
+}
+
+impl Paths {
+    pub(super) fn apply(&mut self, layer: Layer, origin: &mut Origin) -> Result<()> {
+        for (kind, key, patterns) in [
+            (Kind::Hide, "paths.hide", layer.hide),
+            (Kind::Empty, "paths.empty", layer.empty),
+            (Kind::ReadOnly, "paths.read_only", layer.read_only),
+            (Kind::Show, "paths.show", layer.show),
+            (Kind::Unscanned, "paths.unscanned", layer.unscanned),
+        ] {
+            let mut rules = Vec::new();
+            for pattern in &patterns {
+                let at = pattern.span().start;
+                let pattern = normalized(pattern.get_ref(), origin.root)
+                    .map_err(|cause| origin.error(at, format!("bad glob in {key}: {cause}")))?;
+                rules.push(Rule { pattern, source: origin.place(at) });
+            }
+            if !rules.is_empty() && (kind.protects() || origin.may_loosen(key)) {
+                self.push(kind, rules)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Hides something of veilfs's own that lies inside the project. `suffix` is a glob for its siblings.
+    pub fn hide_own(&mut self, path: &Path, suffix: &str, what: &str) -> Result<()> {
+        self.push(Kind::Hide, vec![Rule { pattern: literal(path) + suffix, source: what.into() }])
+    }
+
+    /// Makes a policy file inside the project read-only.
+    pub(super) fn freeze_own(&mut self, path: &Path) -> Result<()> {
+        if path == Path::new(super::FILE_NAME) {
+            return Ok(()); // The defaults cover it.
+        }
+        self.push(Kind::ReadOnly, vec![Rule { pattern: literal(path), source: "a policy file".into() }])
+    }
+
+    fn push(&mut self, kind: Kind, rules: Vec<Rule>) -> Result<()> {
+        let mut builder = GitignoreBuilder::new(".");
+        let mut by_line = FxHashMap::default();
+        for rule in rules {
+            let line = if kind.protects() { rule.pattern.to_ascii_lowercase() } else { rule.pattern.clone() };
+            builder.add_line(None, &line).context(|| rule.source.clone())?;
+            by_line.insert(line, Arc::new(rule));
+        }
+        let globs = builder.build().context(|| "cannot compile the path rules")?;
+        self.lists.push((kind, List { globs, rules: by_line }));
+        self.dirs = Arc::default();
+        Ok(())
+    }
+
+    /// The verdict for `path`, relative to the project. A rule for a directory covers everything below it.
+    pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
+        self.judge(&self.matches(path, is_dir), is_dir)
+    }
+
+    fn judge(&self, matches: &Matches, is_dir: bool) -> Verdict {
+        let mut verdict = Verdict::default();
+        for ((kind, _), rule) in self.lists.iter().zip(matches) {
+            let Some(rule) = rule.clone() else { continue };
+            match kind {
+                Kind::Hide => (verdict.cover, verdict.rule) = (Cover::Hidden, Some(rule)),
+                Kind::Empty if is_dir || verdict.cover == Cover::Hidden => {}
+                Kind::Empty => (verdict.cover, verdict.rule) = (Cover::Emptied, Some(rule)),
+                Kind::Show => (verdict.cover, verdict.rule) = (Cover::Visible, Some(rule)),
+                Kind::ReadOnly => verdict.read_only = Some(rule),
+                Kind::Unscanned => verdict.unscanned = Some(rule),
+            }
+        }
+        verdict
+    }
+
+    fn matches(&self, path: &Path, is_dir: bool) -> Arc<Matches> {
+        let Some(parent) = path.parent() else {
+            return Arc::new(vec![None; self.lists.len()]);
+        };
+        let above = self.dir_matches(parent);
+        // As in git, nothing comes back from below a hidden directory.
+        if self.judge(&above, true).cover == Cover::Hidden {
+            return above;
+        }
+        // A glob's `*` does not match a line break, which must not be a way round a rule.
+        let exact: Vec<u8> =
+            path.as_os_str().as_bytes().iter().map(|&byte| if byte == b'\n' { b' ' } else { byte }).collect();
+        let folded = exact.to_ascii_lowercase();
+        let mut found = above;
+        for (index, (kind, list)) in self.lists.iter().enumerate() {
+            let path = Path::new(OsStr::from_bytes(if kind.protects() { &folded } else { &exact }));
+            match list.globs.matched(path, is_dir) {
+                // `.env` names a file; a directory of that name is a virtualenv.
+                ignore::Match::Ignore(glob) if *kind == Kind::Empty && is_dir && !glob.is_only_dir() => {}
+                ignore::Match::Ignore(glob) => {
+                    Arc::make_mut(&mut found)[index] = list.rules.get(glob.original()).cloned()
+                }
+                _ => {}
+            }
+        }
+        found
+    }
+
+    fn dir_matches(&self, dir: &Path) -> Arc<Matches> {
+        if let Some(known) = self.dirs.read().get(dir.as_os_str()) {
+            return known.clone();
+        }
+        let found = self.matches(dir, true);
+        let mut dirs = self.dirs.write();
+        if dirs.len() >= REMEMBERED_DIRS {
+            dirs.clear();
+        }
+        dirs.insert(dir.as_os_str().into(), found.clone());
+        found
+    }
+}
+
+/// A pattern that matches just `path`.
+fn literal(path: &Path) -> String {
+    let path: PathBuf = path.components().collect();
+    let escaped = globset::escape(&path.to_string_lossy()).replace('\\', "\\\\").replace(' ', "[ ]");
+    format!("/{}", escaped.replace(['\u{fffd}', '\n'], "*"))
+}
+
+/// The pattern as gitignore wants it. Forms that gitignore would take and never match are mended or refused.
+fn normalized(pattern: &str, root: &Path) -> Result<String, String> {
+    let pattern = pattern.trim();
+    let (negation, body) = pattern.strip_prefix('!').map_or(("", pattern), |body| ("!", body));
+    let inside = root.to_str().filter(|root| root.matches('/').count() > 1).and_then(|root| body.strip_prefix(root));
+    let body = inside.or(body.strip_prefix('.')).filter(|rest| rest.starts_with('/')).unwrap_or(body);
+    let problem = if body.trim_matches('/').is_empty() {
+        Some("it names nothing")
+    } else if body.starts_with("~/") || body.split('/').any(|part| part == "..") {
+        Some("patterns are relative to the project and cannot leave it")
+    } else if body.starts_with('#') {
+        Some("a leading # starts a comment; write \\#")
+    } else if body
+        .as_bytes()
+        .windows(2)
+        .any(|pair| pair[0] == b'\\' && (pair[1].is_ascii_alphanumeric() || pair[1] == b'.'))
+    {
+        Some("separate directories with /, not \\")
+    } else {
+        None
+    };
+    if let Some(problem) = problem {
+        return Err(format!("`{}`: {problem}", shown(pattern)));
+    }
+    globset::Glob::new(body).map_err(|error| format!("`{}`: {}", shown(pattern), error.kind()))?;
+    Ok(format!("{negation}{body}"))
+}

@@ -1,0 +1,52 @@
+//! The record that the user has approved a project's policy file, by content hash.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use super::{FILE_NAME, Policy, parse};
+use crate::error::{Context, Error, Result};
+use crate::state::{self, State};
+use crate::text::shown;
+
+fn record_file(state: &State) -> PathBuf {
+    state.dir().join("trust")
+}
+
+fn record(text: &str) -> String {
+    format!("v1 {}\n", blake3::hash(text.as_bytes()))
+}
+
+pub(super) fn is_trusted(state: &State, text: &str) -> bool {
+    std::fs::read_to_string(record_file(state)).is_ok_and(|stored| stored == record(text))
+}
+
+/// Trusts the project's policy file as it is now, and returns the keys that need this.
+pub(crate) fn grant(root: &Path, state: &State) -> Result<Vec<&'static str>> {
+    let file = root.join(FILE_NAME);
+    let text = parse::read(&file)?
+        .ok_or_else(|| Error::usage(format!("there is no {}; `veilfs init` writes one", shown(&file))))?;
+    let mut below = Policy::defaults()?;
+    let user = state::user_config()?;
+    if let Some(text) = parse::read(&user)? {
+        below.apply(&text, &user, root, true)?;
+    }
+    below.clone().apply(&text, &file, root, true)?;
+    below.apply(&text, &file, root, false)?;
+
+    state::create_private(state.dir())?;
+    let write = || -> std::io::Result<()> {
+        let mut draft = tempfile::NamedTempFile::new_in(state.dir())?;
+        draft.write_all(record(&text).as_bytes())?;
+        draft.persist(record_file(state))?;
+        Ok(())
+    };
+    write().context(|| format!("cannot write {}", shown(record_file(state))))?;
+    Ok(below.untrusted)
+}
+
+pub(crate) fn revoke(state: &State) -> Result<()> {
+    match std::fs::remove_file(record_file(state)) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        result => result.context(|| format!("cannot remove {}", shown(record_file(state)))),
+    }
+}

@@ -1,0 +1,1 @@
+//! Calls that create and shape the processes of a sandbox.

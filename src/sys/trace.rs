@@ -1,0 +1,1 @@
+//! Calls that the command allow-list needs to trace a process.

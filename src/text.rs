@@ -1,0 +1,46 @@
+//! Users' bytes as text that is safe on a terminal.
+
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+
+/// A path or name on one line, with nothing in it that a terminal would act on.
+pub(crate) fn shown(name: impl AsRef<OsStr>) -> String {
+    shown_bytes(name.as_ref().as_bytes())
+}
+
+/// Escapes control characters, direction overrides and bytes that are not UTF-8.
+pub(crate) fn shown_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            if c.is_control()
+                || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+            {
+                text.extend(c.escape_default());
+            } else {
+                text.push(c);
+            }
+        }
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text
+}
+
+/// "1 file", "2 files".
+pub(crate) fn count(n: usize, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_names_stay_on_one_inert_line() {
+        assert_eq!(shown_bytes(b"a\n\x1b[2J\xff"), "a\\n\\u{1b}[2J\\xff");
+        assert_eq!(shown("naïve \u{202e}txt"), "naïve \\u{202e}txt");
+    }
+}
