@@ -1,1 +1,101 @@
-//! The audit module.
+//! The audit log: who tried to reach what. JSON Lines, hash-chained, rotated by size, and free of secret values.
+
+mod append;
+mod caller;
+mod chain;
+mod files;
+mod log;
+mod record;
+mod tally;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use log::Log;
+
+/// What veilfs did about an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Action {
+    /// A hidden path was asked for
+    Hidden,
+    /// An emptied file was opened
+    Emptied,
+    /// A file with masked spans was opened
+    Redacted,
+    /// A change, a command or a connection was refused
+    Refused,
+    /// A secret was masked in output
+    Alert,
+}
+
+impl Action {
+    pub const ALL: [Self; 5] = [Self::Hidden, Self::Emptied, Self::Redacted, Self::Refused, Self::Alert];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hidden => "hidden",
+            Self::Emptied => "emptied",
+            Self::Redacted => "redacted",
+            Self::Refused => "refused",
+            Self::Alert => "alert",
+        }
+    }
+}
+
+/// One attempt. The log masks its path and its command.
+#[derive(Clone, Copy)]
+pub(crate) struct Event<'a> {
+    pub action: Action,
+    pub op: &'static str,
+    /// Relative to the project.
+    pub path: &'a Path,
+    pub rule: &'a str,
+    /// A process or thread id in the daemon's PID namespace, or 0 if there is none.
+    pub pid: u32,
+    pub uid: u32,
+    /// The command line, when `/proc/PID` is of no use: plain text, or arguments separated by NUL.
+    pub command: Option<&'a [u8]>,
+}
+
+/// Attempts by action, repeats included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub(crate) struct Counts {
+    pub hidden: u64,
+    pub emptied: u64,
+    pub redacted: u64,
+    pub refused: u64,
+    pub alert: u64,
+}
+
+impl Counts {
+    fn add(&mut self, action: Action, attempts: u64) {
+        let count = match action {
+            Action::Hidden => &mut self.hidden,
+            Action::Emptied => &mut self.emptied,
+            Action::Redacted => &mut self.redacted,
+            Action::Refused => &mut self.refused,
+            Action::Alert => &mut self.alert,
+        };
+        *count = count.saturating_add(attempts);
+    }
+
+    /// In the order of [`Action::ALL`].
+    fn each(self) -> [u64; 5] {
+        [self.hidden, self.emptied, self.redacted, self.refused, self.alert]
+    }
+
+    pub fn total(self) -> u64 {
+        self.each().into_iter().fold(0, u64::saturating_add)
+    }
+}
+
+/// "2 hidden, 1 refused", or "none".
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let counts = Action::ALL.into_iter().zip(self.each()).filter(|&(_, count)| count > 0);
+        let parts: Vec<_> = counts.map(|(action, count)| format!("{count} {}", action.name())).collect();
+        if parts.is_empty() { f.write_str("none") } else { f.write_str(&parts.join(", ")) }
+    }
+}

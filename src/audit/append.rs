@@ -1,0 +1,153 @@
+//! Appends lines to a log that other processes append to as well, and rotates it.
+//!
+//! Writers take turns by `flock` on the log itself. All that the next writer needs is in the files, so one that is
+//! killed at any point leaves at worst a torn line.
+
+use std::fs::{File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rustix::fs::OFlags;
+
+use super::chain::{self, Link, ORIGIN};
+use super::files::{Files, same_file};
+use super::record::Record;
+
+const ROTATE_AT_BYTES: u64 = 16 << 20;
+/// A rotated file goes only when this many are newer and it is also too old, so no flood can push an event out.
+const KEEP_FILES: usize = 4;
+const KEEP_SECONDS: i64 = 30 * 24 * 3600;
+/// Several times the longest line.
+const TAIL_BYTES: u64 = 64 << 10;
+const LINE_START: &[u8] = br#"{"v":"#;
+
+pub(super) struct Appender {
+    files: Files,
+    file: File,
+    /// The size of `file` and its last hash, as this process left them.
+    left: Option<(u64, Link)>,
+    rotate_at: u64,
+}
+
+impl Appender {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let files = Files::of(path)?;
+        let file = open_current(&files)?;
+        Ok(Self { files, file, left: None, rotate_at: ROTATE_AT_BYTES })
+    }
+
+    /// Writes all of `records` or none. A writer that was stopped in its turn is waited for only until `patience` ends.
+    pub fn append(&mut self, records: &[Record<'_>], patience: Duration) -> io::Result<()> {
+        let deadline = Instant::now() + patience;
+        loop {
+            self.lock(deadline)?;
+            let written = self.append_in_turn(records);
+            self.file.unlock()?;
+            if written? {
+                return Ok(());
+            }
+            self.file = open_current(&self.files)?;
+            self.left = None;
+        }
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    fn lock(&self, deadline: Instant) -> io::Result<()> {
+        loop {
+            match self.file.try_lock() {
+                Ok(()) => return Ok(()),
+                Err(TryLockError::Error(cause)) => return Err(cause),
+                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_micros(200)),
+                Err(_) => return Err(io::Error::other("another process keeps it locked")),
+            }
+        }
+    }
+
+    /// False if the open file is no longer the one to write to.
+    fn append_in_turn(&mut self, records: &[Record<'_>]) -> io::Result<bool> {
+        let stat = rustix::fs::fstat(&self.file)?;
+        match self.files.stat(None) {
+            Ok(named) if same_file(&named, &stat) => {}
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
+            _ => return Ok(false),
+        }
+        let size = stat.st_size as u64;
+        // A log that cannot be rotated is better long than silent.
+        if size >= self.rotate_at && self.rotate().is_ok() {
+            return Ok(false);
+        }
+
+        let mut text = Vec::new();
+        let (mut hash, mut opens) = match self.left {
+            Some((left, hash)) if left == size => (hash, false),
+            left => {
+                let tail = tail(&self.file)?;
+                if tail.last().is_some_and(|&byte| byte != b'\n') {
+                    text.push(b'\n');
+                }
+                match (left, last_hash(&tail)) {
+                    // Lines were cut off. To follow on from the lost ones makes the check show it.
+                    (Some((left, hash)), found) if left > size => (hash, found.is_none()),
+                    (_, Some(hash)) => (hash, false),
+                    (_, None) => (self.last_rotated_hash()?, true),
+                }
+            }
+        };
+        for record in records {
+            hash = chain::seal(record, &hash, std::mem::take(&mut opens), &mut text)?;
+        }
+        if let Err(cause) = self.file.write_all(&text) {
+            let _ = self.file.set_len(size);
+            return Err(cause);
+        }
+        self.left = Some((size + text.len() as u64, hash));
+        Ok(true)
+    }
+
+    fn last_rotated_hash(&self) -> io::Result<Link> {
+        let Some(&newest) = self.files.rotated()?.last() else { return Ok(ORIGIN) };
+        Ok(last_hash(&tail(&self.files.open(Some(newest), OFlags::RDONLY)?)?).unwrap_or(ORIGIN))
+    }
+
+    fn rotate(&self) -> io::Result<()> {
+        let rotated = self.files.rotated()?;
+        self.files.retire(rotated.last().map_or(1, |newest| newest.saturating_add(1)))?;
+        let limit = jiff::Timestamp::now().as_second() - KEEP_SECONDS;
+        for &number in &rotated[..(rotated.len() + 1).saturating_sub(KEEP_FILES)] {
+            let expired = self.files.stat(Some(number)).is_ok_and(|stat| stat.st_mtime < limit);
+            if !expired || self.files.remove(number).is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn open_current(files: &Files) -> io::Result<File> {
+    let file = files.open(None, OFlags::RDWR | OFlags::APPEND | OFlags::CREATE)?;
+    let mut start = [0; LINE_START.len()];
+    let length = file.read_at(&mut start, 0)?;
+    // After a power cut, a file may hold zeros where its data never reached the disk.
+    if !start[..length].iter().zip(LINE_START).all(|(found, expected)| found == expected || *found == 0) {
+        return Err(io::Error::other("the file holds something else; name another with --audit-log"));
+    }
+    // Only the owner may do this, and a log that belongs to another user is theirs to guard.
+    let _ = file.set_permissions(Permissions::from_mode(0o600));
+    Ok(file)
+}
+
+fn tail(file: &File) -> io::Result<Vec<u8>> {
+    let size = file.metadata()?.len();
+    let mut tail = vec![0; size.min(TAIL_BYTES) as usize];
+    file.read_exact_at(&mut tail, size.saturating_sub(TAIL_BYTES))?;
+    Ok(tail)
+}
+
+fn last_hash(text: &[u8]) -> Option<Link> {
+    text.rsplit(|&byte| byte == b'\n').find_map(chain::unseal).map(|(_, hash)| hash)
+}

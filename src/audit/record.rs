@@ -1,0 +1,71 @@
+//! One line of the log, as it is stored.
+
+use std::borrow::Cow;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::Action;
+
+/// The version of the stored format.
+pub(super) const VERSION: u32 = 1;
+
+/// Stands for a field that differed among the attempts that one line counts.
+pub(super) const VARIOUS: &str = "*";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record<'a> {
+    pub v: u32,
+    /// The last attempt that this line counts.
+    #[serde(serialize_with = "milliseconds")]
+    pub time: Timestamp,
+    #[serde(borrow)]
+    pub run: Cow<'a, str>,
+    pub action: Action,
+    #[serde(borrow)]
+    pub op: Cow<'a, str>,
+    #[serde(borrow)]
+    pub path: Cow<'a, str>,
+    #[serde(borrow)]
+    pub rule: Cow<'a, str>,
+    pub pid: u32,
+    pub uid: u32,
+    #[serde(borrow)]
+    pub command: Cow<'a, str>,
+    /// How many attempts this line stands for.
+    pub count: u64,
+}
+
+/// A fixed width, so that times also sort as text.
+fn milliseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{time:.3}"))
+}
+
+impl Record<'_> {
+    /// The file name of the command's first word.
+    pub fn program(&self) -> &str {
+        let word = match self.command.strip_prefix('\'') {
+            Some(quoted) => quoted.split('\'').next(),
+            None => self.command.split(' ').next(),
+        };
+        word.and_then(|word| word.rsplit('/').next()).unwrap_or_default()
+    }
+
+    /// Makes this line stand for `other`'s attempts too, keeping what they have in common.
+    pub(super) fn absorb(&mut self, other: &Self) {
+        if self.command != other.command {
+            let same = self.program() == other.program();
+            self.command = if same { format!("{} {VARIOUS}", self.program()).into() } else { VARIOUS.into() };
+        }
+        for (mine, theirs) in [(&mut self.op, &other.op), (&mut self.path, &other.path)] {
+            if mine != theirs {
+                *mine = VARIOUS.into();
+            }
+        }
+        if self.pid != other.pid {
+            self.pid = 0;
+        }
+        self.time = self.time.max(other.time);
+        self.count += other.count;
+    }
+}
