@@ -1,0 +1,39 @@
+//! The system calls by which a traced process could shed its tracer or take over a process that is not traced.
+
+use std::collections::BTreeMap;
+
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
+};
+
+/// x86-64 reaches most calls under a second number, which has this bit set.
+const X32: i64 = 0x4000_0000;
+/// ptrace and process_vm_writev, whose second numbers do not follow from the first.
+const X32_OWN: [i64; 2] = [X32 | 521, X32 | 540];
+
+/// The seccomp programs for the agent and all that it starts.
+pub(super) fn programs() -> Result<[BpfProgram; 2], BackendError> {
+    let with_flag = |argument, flag| {
+        let set = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag)?;
+        Ok(vec![SeccompRule::new(vec![set])?])
+    };
+    let mut refused = vec![
+        (libc::SYS_clone, with_flag(0, libc::CLONE_UNTRACED as u64)?),
+        // A listener could answer an allowed command's `open` of a library with a file of its own.
+        (libc::SYS_seccomp, with_flag(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?),
+        (libc::SYS_ptrace, vec![]),
+        (libc::SYS_process_vm_writev, vec![]),
+        (libc::SYS_pidfd_getfd, vec![]),
+    ];
+    refused.extend(X32_OWN.map(|number| (number, vec![])));
+    // seccomp cannot see the flags of clone3. C libraries fall back to clone when it is absent.
+    Ok([program(refused, libc::EPERM)?, program(vec![(libc::SYS_clone3, vec![])], libc::ENOSYS)?])
+}
+
+fn program(calls: Vec<(i64, Vec<SeccompRule>)>, errno: i32) -> Result<BpfProgram, BackendError> {
+    let rules: BTreeMap<_, _> =
+        calls.into_iter().flat_map(|(number, rules)| [(number | X32, rules.clone()), (number, rules)]).collect();
+    let refusal = SeccompAction::Errno(errno as u32);
+    SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?.try_into()
+}

@@ -1,0 +1,216 @@
+//! Starts the agent under ptrace, and acts on each of its stops.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::uio::{RemoteIoVec, process_vm_writev};
+use nix::unistd::Pid;
+use rustc_hash::FxHashMap;
+use rustix::fs::StatVfsMountFlags;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use super::judge::{Judge, Refusal, Verdict};
+use super::program::Program;
+use super::report::Report;
+use super::{Rules, filter};
+use crate::error::{Context, Error, Result};
+use crate::sys::trace::{self, Resume};
+use crate::text::{shown, shown_bytes};
+
+/// What shells return for a command that exists and cannot be run.
+const CANNOT_RUN: i32 = 126;
+const NOT_FOUND: i32 = 127;
+const SYSTEM_CALL_STOP: i32 = libc::SIGTRAP | 0x80;
+/// How many characters of a refused command line its message repeats.
+const QUOTED: usize = 100;
+
+/// A refused program never makes a system call of its own: the first is turned into the message, and the second into
+/// the exit. So it fails like any other command, and a full pipe stalls it and not the tracer.
+enum Ending {
+    Tell(String),
+    Exit,
+    Kill,
+}
+
+/// The tracer of an agent. When its process dies, the kernel kills all that it traces.
+pub(crate) struct Guard {
+    agent: Pid,
+    /// The agent's next exec is still the user's command.
+    launching: bool,
+    /// The agent's process has become an allowed command.
+    released: bool,
+    judge: Judge,
+    endings: FxHashMap<Pid, Ending>,
+    reports: File,
+}
+
+impl Guard {
+    /// Starts `command`. All later calls must come from this thread, and nothing else may wait for children.
+    pub fn spawn(mut command: Command, rules: Rules, reports: OwnedFd) -> Result<Self> {
+        let failed = || "cannot enforce the command list";
+        if !rustix::fs::statvfs("/proc").context(failed)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+            return Err(Error::failure(format!("{}: /proc is writable, and so is each process's memory", failed())));
+        }
+        let judge = Judge::new(rules)?;
+        let filters = filter::programs().context(failed)?;
+        let (mut ours, mut theirs) = UnixStream::pair().context(failed)?;
+        let agent = trace::fork(|| {
+            let mut prepare = || -> io::Result<()> {
+                // The tracer itself is closed to tracing, and a fork inherits that.
+                set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+                theirs.write_all(&[0])?;
+                theirs.read_exact(&mut [0])?;
+                filters.iter().try_for_each(|filter| seccompiler::apply_filter(filter)).map_err(io::Error::other)
+            };
+            let cause = prepare().err().unwrap_or_else(|| command.exec());
+            tracing::error!("cannot run {}: {cause}", shown(command.get_program()));
+            if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+        })
+        .context(failed)?;
+        drop(theirs);
+        let options = Options::PTRACE_O_TRACEEXEC
+            | Options::PTRACE_O_TRACEFORK
+            | Options::PTRACE_O_TRACEVFORK
+            | Options::PTRACE_O_TRACECLONE
+            | Options::PTRACE_O_TRACESYSGOOD
+            | Options::PTRACE_O_EXITKILL;
+        let mut attach = || -> io::Result<()> {
+            ours.read_exact(&mut [0])?;
+            ptrace::seize(agent, options)?;
+            ours.write_all(&[0])
+        };
+        if let Err(cause) = attach() {
+            let _ = kill(agent, Signal::SIGKILL);
+            return Err(Error::failure(format!(
+                "{}: ptrace: {cause}; a debugger, a container's seccomp profile or kernel.yama.ptrace_scope \
+                 above 1 prevents it",
+                failed()
+            )));
+        }
+        let endings = FxHashMap::default();
+        Ok(Self { agent, launching: true, released: false, judge, endings, reports: reports.into() })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.agent.as_raw().unsigned_abs()
+    }
+
+    /// Traces, and reaps orphans, until the agent ends or stops.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        loop {
+            if let Some(status) = self.advance(true)? {
+                return Ok(status);
+            }
+        }
+    }
+
+    /// Like `wait`, but returns `None` when there is nothing more to do until the next SIGCHLD.
+    pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
+        self.advance(false)
+    }
+
+    fn advance(&mut self, block: bool) -> Result<Option<ExitStatus>> {
+        while let Some((thread, status)) = trace::wait_any(block).context(|| "cannot wait for the agent")? {
+            let is_agent = thread == self.agent;
+            let Some(signal) = status.stopped_signal().filter(|_| !(is_agent && self.released)) else {
+                self.endings.remove(&thread);
+                if is_agent {
+                    return Ok(Some(status));
+                }
+                continue;
+            };
+            let event = status.into_raw() >> 16;
+            let job_stop = event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP;
+            let (how, signal_to_deliver) = match event {
+                _ if job_stop => (Resume::StayStopped, 0),
+                libc::PTRACE_EVENT_EXEC => (self.on_exec(thread), 0),
+                0 if signal == SYSTEM_CALL_STOP => (self.on_system_call(thread), 0),
+                0 => (self.onward(thread), signal),
+                _ => (self.onward(thread), 0),
+            };
+            // This fails for a thread that was just killed, and for an untraced orphan that was stopped.
+            let _ = trace::resume(thread, how, signal_to_deliver);
+            if job_stop && is_agent {
+                return Ok(Some(ExitStatus::from_raw(status.into_raw() & 0xffff)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn onward(&self, thread: Pid) -> Resume {
+        if self.endings.contains_key(&thread) { Resume::UntilSystemCall } else { Resume::Run }
+    }
+
+    fn on_exec(&mut self, process: Pid) -> Resume {
+        let program = Program::of(process);
+        if process == self.agent && self.launching {
+            self.launching = program.is_ok_and(|program| self.judge.admit_agent(&program));
+            return Resume::Run;
+        }
+        let verdict = match &program {
+            Ok(program) => self.judge.judge(program),
+            // It was killed a moment ago, or its file is one that may be run and not read.
+            Err(cause) => Verdict::Refused(Refusal {
+                line: std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default().trim_ascii().to_vec(),
+                reason: format!("cannot tell which program it is: {cause}"),
+            }),
+        };
+        match verdict {
+            Verdict::Supervised => Resume::Run,
+            Verdict::Free => {
+                self.released |= process == self.agent;
+                Resume::Untraced
+            }
+            Verdict::Refused(Refusal { line, reason }) => {
+                self.endings.insert(process, Ending::Tell(message(&line, &reason)));
+                let program = program.map_or(line.clone(), |program| program.path.into_os_string().into_vec());
+                let report = Report { pid: process.as_raw().unsigned_abs(), program, line };
+                if let Err(cause) = report.send(&mut self.reports) {
+                    tracing::warn!("cannot log a refused command: {cause}");
+                }
+                Resume::UntilSystemCall
+            }
+        }
+    }
+
+    fn on_system_call(&mut self, process: Pid) -> Resume {
+        if self.end(process).is_err() {
+            // The kernel skips the call of a process that is killed on its way in.
+            let _ = kill(process, Signal::SIGKILL);
+        }
+        Resume::UntilSystemCall
+    }
+
+    fn end(&mut self, process: Pid) -> io::Result<()> {
+        if !trace::entering_system_call(process)? {
+            return Ok(());
+        }
+        match self.endings.insert(process, Ending::Kill) {
+            Some(Ending::Tell(message)) => {
+                self.endings.insert(process, Ending::Exit);
+                let at = trace::stack_pointer(process)?.wrapping_sub(message.len() as u64);
+                let place = RemoteIoVec { base: at as usize, len: message.len() };
+                let written = process_vm_writev(process, &[IoSlice::new(message.as_bytes())], &[place])?;
+                trace::replace_system_call(process, libc::SYS_write, [2, at, written as u64])
+            }
+            Some(Ending::Exit) => trace::replace_system_call(process, libc::SYS_exit_group, [CANNOT_RUN as u64, 0, 0]),
+            // An inherited seccomp filter can make even the exit fail.
+            Some(Ending::Kill) | None => Err(ErrorKind::PermissionDenied.into()),
+        }
+    }
+}
+
+fn message(line: &[u8], reason: &str) -> String {
+    let mut line = shown_bytes(line);
+    if let Some((end, _)) = line.char_indices().nth(QUOTED) {
+        line.replace_range(end.., "…");
+    }
+    format!("veilfs: refused `{line}`: {reason}\n")
+}

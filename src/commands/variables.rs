@@ -1,0 +1,124 @@
+//! Environment variables that make an honest program run other code.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use bstr::ByteSlice;
+
+use super::fixed::{self, Found};
+
+/// How much a variable can do, and so which programs it is refused for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    /// Loads code into any program.
+    Loader,
+    /// Loads code into an interpreter.
+    Interpreter,
+    /// Names a program to start, which matters only where nobody judges that program.
+    Children,
+}
+
+/// Names, compared without regard to case since npm ignores it. A `*` at either end stands for any text.
+const VARIABLES: [(Reach, &str); 3] = [
+    (Reach::Loader, "LD_* GCONV_PATH GLIBC_TUNABLES LOCPATH OPENSSL_CONF OPENSSL_ENGINES OPENSSL_MODULES"),
+    (
+        Reach::Interpreter,
+        "NODE_OPTIONS NODE_PATH BUN_OPTIONS BUN_BE_BUN ELECTRON_RUN_AS_NODE \
+         PYTHONPATH PYTHONHOME PYTHONSTARTUP PYTHONINSPECT PYTHONUSERBASE PYTHONWARNINGS PYTHONBREAKPOINT \
+         PYTHONPYCACHEPREFIX PYTHONPLATLIBDIR PYTEST_ADDOPTS PYTEST_PLUGINS PERL5OPT PERL5LIB PERL5DB PERLLIB \
+         RUBYOPT RUBYLIB GEM_HOME GEM_PATH BUNDLE_GEMFILE LUA_INIT* LUA_PATH* LUA_CPATH* PHPRC PHP_INI_SCAN_DIR \
+         JAVA_TOOL_OPTIONS *JAVA_OPTIONS JAVA_OPTS MAVEN_OPTS GRADLE_OPTS CLASSPATH DOTNET_STARTUP_HOOKS",
+    ),
+    (
+        Reach::Children,
+        "PATH SHELL ENV BASH_ENV BASH_FUNC_* SHELLOPTS PS4 ZDOTDIR *PAGER *EDITOR VISUAL BROWSER *ASKPASS \
+         LESS LESSOPEN LESSCLOSE GIT_CONFIG* GIT_EXEC_PATH GIT_EXTERNAL_DIFF GIT_SSH* GIT_PROXY_COMMAND \
+         GIT_TEMPLATE_DIR GIT_ALLOW_PROTOCOL RIPGREP_CONFIG_PATH TAR_OPTIONS NPM_CONFIG_* PNPM_CONFIG_* YARN_* \
+         COREPACK_HOME MAKEFLAGS GNUMAKEFLAGS MAKEFILES CC CXX JAVA_HOME GOFLAGS GOROOT RUSTC RUSTDOC RUSTFLAGS \
+         *_RUSTFLAGS *_RUSTC *_WRAPPER *_RUNNER *_LINKER RUSTUP_HOME RUSTUP_TOOLCHAIN CARGO_HOME CARGO_ALIAS_*",
+    ),
+];
+
+/// What agents set to keep a pager or an editor from waiting for a person.
+const SILENCERS: [&str; 3] = ["cat", "true", ":"];
+
+/// The environment that the agent was started with, which it did not choose.
+#[derive(Default)]
+pub(super) struct Baseline {
+    entries: Vec<OsString>,
+    pub path: Vec<PathBuf>,
+}
+
+impl Baseline {
+    pub fn new(entries: &[OsString]) -> Self {
+        let path = entries.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH=")).unwrap_or_default();
+        Self { entries: entries.to_vec(), path: std::env::split_paths(OsStr::from_bytes(path)).collect() }
+    }
+
+    /// The first variable, of at most this reach, that the agent has set and `permitted` does not name.
+    pub fn departure<'a>(&self, environment: &'a [OsString], reach: Reach, permitted: &[String]) -> Option<&'a [u8]> {
+        let changed = environment.iter().filter(|entry| !self.entries.contains(entry));
+        changed
+            .filter_map(|entry| entry.as_bytes().split_once_str("="))
+            .filter(|(name, _)| !permitted.iter().any(|pattern| matches(pattern, name)))
+            .find(|(name, value)| reach_of(name).is_some_and(|its| its <= reach) && !self.is_harmless(name, value))
+            .map(|(name, _)| name)
+    }
+
+    fn is_harmless(&self, name: &[u8], value: &[u8]) -> bool {
+        if name == b"PATH" {
+            return std::env::split_paths(OsStr::from_bytes(value))
+                .all(|dir| self.path.contains(&dir) || fixed::find(&dir) != Found::Changeable);
+        }
+        let silenced = (matches("*PAGER", name) || matches("*EDITOR", name) || matches("*ASKPASS", name))
+            && SILENCERS.iter().any(|silencer| silencer.as_bytes() == value);
+        // Shells set SHELL themselves.
+        let shell = name == b"SHELL" && fixed::find(OsStr::from_bytes(value).as_ref()) != Found::Changeable;
+        value.is_empty() || silenced || shell
+    }
+}
+
+fn reach_of(name: &[u8]) -> Option<Reach> {
+    let listed = |patterns: &str| patterns.split(' ').any(|pattern| matches(pattern, name));
+    VARIABLES.into_iter().find(|(_, patterns)| listed(patterns)).map(|(reach, _)| reach)
+}
+
+fn matches(pattern: &str, name: &[u8]) -> bool {
+    let (text, part) = match (pattern.strip_prefix('*'), pattern.strip_suffix('*')) {
+        (Some(end), _) => (end, name.get(name.len().saturating_sub(end.len())..)),
+        (_, Some(start)) => (start, name.get(..start.len())),
+        _ => (pattern, Some(name)),
+    };
+    part.is_some_and(|part| part.eq_ignore_ascii_case(text.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn departure(entry: &str, reach: Reach) -> Option<String> {
+        let baseline = Baseline::new(&["LD_LIBRARY_PATH=/opt/lib".into(), "PATH=/a:/b".into()]);
+        let environment = [entry.into()];
+        baseline.departure(&environment, reach, &["RUST*".into()]).map(|name| name.to_str_lossy().into_owned())
+    }
+
+    #[test]
+    fn variables_that_load_code_are_found_by_their_reach() {
+        assert_eq!(departure("LD_PRELOAD=x.so", Reach::Loader).unwrap(), "LD_PRELOAD");
+        assert_eq!(departure("LD_LIBRARY_PATH=/opt/lib:.", Reach::Loader).unwrap(), "LD_LIBRARY_PATH");
+        assert_eq!(departure("NODE_OPTIONS=-r ./x", Reach::Loader), None);
+        assert_eq!(departure("NODE_OPTIONS=-r ./x", Reach::Interpreter).unwrap(), "NODE_OPTIONS");
+        assert_eq!(departure("GIT_PAGER=./x", Reach::Interpreter), None);
+        for entry in ["GIT_PAGER=./x", "npm_config_script_shell=./x", "PATH=.:/a", "PATH=", "BASH_ENV=cat"] {
+            assert!(departure(entry, Reach::Children).is_some(), "{entry}");
+        }
+    }
+
+    #[test]
+    fn the_users_own_values_and_everyday_ones_pass() {
+        for entry in ["LD_LIBRARY_PATH=/opt/lib", "PATH=/b:/a", "GIT_PAGER=cat", "PAGER=", "CI=1", "RUSTFLAGS=-g"] {
+            assert_eq!(departure(entry, Reach::Children), None, "{entry}");
+        }
+    }
+}
