@@ -28,7 +28,7 @@ pub(super) struct Appender {
     file: File,
     /// The size of `file` and its last hash, as this process left them.
     left: Option<(u64, Link)>,
-    rotate_at: u64,
+    pub rotate_at: u64,
 }
 
 impl Appender {

@@ -3,7 +3,7 @@
 use super::record::Record;
 
 /// The first 128 bits of a BLAKE3 hash.
-pub(super) type Link = [u8; 16];
+pub(crate) type Link = [u8; 16];
 
 /// What the first line of all follows.
 pub(super) const ORIGIN: Link = [0; 16];

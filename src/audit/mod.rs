@@ -3,16 +3,27 @@
 mod append;
 mod caller;
 mod chain;
+mod check;
 mod files;
+mod filter;
 mod log;
+mod read;
 mod record;
+pub(crate) mod report;
 mod tally;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use chain::Link;
+pub(crate) use check::Check;
+pub(crate) use filter::{Filter, PathPattern, moment};
 pub(crate) use log::Log;
+pub(crate) use read::{Line, Reader};
+pub(crate) use record::Record;
 
 /// What veilfs did about an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
@@ -70,32 +81,34 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    fn add(&mut self, action: Action, attempts: u64) {
-        let count = match action {
+    fn slot(&mut self, action: Action) -> &mut u64 {
+        match action {
             Action::Hidden => &mut self.hidden,
             Action::Emptied => &mut self.emptied,
             Action::Redacted => &mut self.redacted,
             Action::Refused => &mut self.refused,
             Action::Alert => &mut self.alert,
-        };
-        *count = count.saturating_add(attempts);
+        }
     }
 
-    /// In the order of [`Action::ALL`].
-    fn each(self) -> [u64; 5] {
-        [self.hidden, self.emptied, self.redacted, self.refused, self.alert]
+    fn add(&mut self, action: Action, attempts: u64) {
+        *self.slot(action) = self.of(action).saturating_add(attempts);
+    }
+
+    fn of(mut self, action: Action) -> u64 {
+        *self.slot(action)
     }
 
     pub fn total(self) -> u64 {
-        self.each().into_iter().fold(0, u64::saturating_add)
+        Action::ALL.into_iter().map(|action| self.of(action)).fold(0, u64::saturating_add)
     }
 }
 
 /// "2 hidden, 1 refused", or "none".
 impl std::fmt::Display for Counts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let counts = Action::ALL.into_iter().zip(self.each()).filter(|&(_, count)| count > 0);
-        let parts: Vec<_> = counts.map(|(action, count)| format!("{count} {}", action.name())).collect();
+        let seen = Action::ALL.into_iter().filter(|&action| self.of(action) > 0);
+        let parts: Vec<_> = seen.map(|action| format!("{} {}", self.of(action), action.name())).collect();
         if parts.is_empty() { f.write_str("none") } else { f.write_str(&parts.join(", ")) }
     }
 }
