@@ -1,0 +1,119 @@
+//! What this machine allows, found by trying it, and the settings that can explain a refusal.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::thread::CapabilitySet;
+
+use super::trial::{self, Outcome, Trial};
+use crate::error::{Context, Result};
+use crate::text::shown;
+
+pub(super) struct Facts {
+    /// This program's path, as a word for the shell.
+    pub program: String,
+    pub kernel: String,
+    pub openat2: bool,
+    /// The errno from opening `/dev/fuse`.
+    pub device: Result<(), i32>,
+    pub mounting: Mounting,
+    pub sandbox: Outcome,
+    pub landlock: bool,
+    pub git: bool,
+    pub allow_other: bool,
+    pub settings: Settings,
+}
+
+/// How `veilfs mount` would get its mount.
+pub(super) enum Mounting {
+    /// With this process's own `CAP_SYS_ADMIN`.
+    Direct(Outcome),
+    Helper {
+        setuid: bool,
+        outcome: Result<(), String>,
+    },
+    NoHelper,
+}
+
+#[derive(Default)]
+pub(super) struct Settings {
+    pub container: bool,
+    /// `CAP_SYS_ADMIN` is out of the bounding set, so no program that this one starts can have it.
+    pub capability_dropped: bool,
+    pub no_new_privileges: bool,
+    pub seccomp: bool,
+    pub apparmor: bool,
+    /// The AppArmor profile that confines this process.
+    pub profile: Option<String>,
+    /// Whether AppArmor takes capabilities from the user namespaces of programs that have no profile.
+    pub apparmor_restricts: bool,
+    /// The sysctl that turns user namespaces off, with a value that turns them on.
+    pub namespaces_off: Option<&'static str>,
+    pub ptrace_off: bool,
+}
+
+impl Facts {
+    pub fn gather() -> Result<Self> {
+        let scratch = tempfile::tempdir().context(|| "cannot make a scratch directory; check TMPDIR")?;
+        let admin =
+            rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
+        let mounting = match (admin, on_path("fusermount3")) {
+            (true, _) => Mounting::Direct(Trial::Mount.run(scratch.path())),
+            (false, Some(helper)) => Mounting::Helper {
+                setuid: helper.metadata().is_ok_and(|file| file.uid() == 0 && file.mode() & libc::S_ISUID != 0),
+                outcome: trial::fusermount(&helper, scratch.path()),
+            },
+            (false, None) => Mounting::NoHelper,
+        };
+        let landlock = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+        let program = shown(super::program()?);
+        Ok(Self {
+            program: shlex::try_quote(&program).map_or_else(|_| "veilfs".into(), String::from),
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            openat2: rustix::fs::openat2(rustix::fs::CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty())
+                .is_ok(),
+            device: trial::open_device().map(drop).map_err(|cause| cause.raw_os_error().unwrap_or(libc::EIO)),
+            mounting,
+            sandbox: Trial::Sandbox.run(scratch.path()),
+            landlock: landlock.handle_access(AccessFs::from_all(ABI::V1)).and_then(Ruleset::create).is_ok(),
+            git: on_path("git").is_some(),
+            allow_other: admin || read("/etc/fuse.conf").lines().any(|line| line.trim() == "user_allow_other"),
+            settings: Settings::read(),
+        })
+    }
+}
+
+impl Settings {
+    fn read() -> Self {
+        let apparmor = read("/sys/module/apparmor/parameters/enabled") == "Y";
+        let label = ["/proc/self/attr/apparmor/current", "/proc/self/attr/current"].map(read);
+        let profile = label.iter().find_map(|label| label.strip_suffix(" (enforce)")).filter(|_| apparmor);
+        let switches = [
+            ("/proc/sys/user/max_user_namespaces", "user.max_user_namespaces=15000"),
+            ("/proc/sys/kernel/unprivileged_userns_clone", "kernel.unprivileged_userns_clone=1"),
+        ];
+        Self {
+            container: ["/.dockerenv", "/run/.containerenv"].iter().any(|mark| Path::new(mark).exists()),
+            capability_dropped: rustix::thread::capability_is_in_bounding_set(CapabilitySet::SYS_ADMIN) == Ok(false),
+            no_new_privileges: rustix::thread::no_new_privs() == Ok(true),
+            seccomp: read("/proc/self/status").lines().any(|line| line == "Seccomp:\t2"),
+            apparmor,
+            profile: profile.map(shown),
+            apparmor_restricts: read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1",
+            namespaces_off: switches.into_iter().find(|(file, _)| read(file) == "0").map(|(_, setting)| setting),
+            ptrace_off: read("/proc/sys/kernel/yama/ptrace_scope").parse().is_ok_and(|scope: u8| scope >= 3),
+        }
+    }
+}
+
+/// Empty if the file cannot be read.
+fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
+}
