@@ -5,7 +5,6 @@ mod completions;
 mod doctor;
 mod explain;
 mod filter;
-mod git_stage;
 mod guard_stage;
 mod init;
 mod man;
@@ -63,9 +62,6 @@ enum Cli {
     /// A step of a sandbox's start-up
     #[command(hide = true)]
     SandboxStage(sandbox_stage::Args),
-    /// A step of the git exchange that runs confined
-    #[command(hide = true)]
-    GitStage(git_stage::Args),
     /// The probes that `verify` runs
     #[command(hide = true)]
     VerifyStage(verify_stage::Args),
@@ -95,7 +91,6 @@ pub fn main() -> ExitCode {
         Cli::Completions(args) => completions::main(args),
         Cli::Man(args) => man::main(args),
         Cli::SandboxStage(args) => sandbox_stage::main(args),
-        Cli::GitStage(args) => git_stage::main(args),
         Cli::VerifyStage(args) => verify_stage::main(args),
         Cli::GuardStage(args) => guard_stage::main(args),
     };

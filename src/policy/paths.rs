@@ -65,6 +65,7 @@ impl Verdict {
 struct List {
     globs: Gitignore,
     rules: FxHashMap<String, Arc<Rule>>,
+    patterns: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -132,15 +133,36 @@ impl Paths {
     fn push(&mut self, kind: Kind, rules: Vec<Rule>) -> Result<()> {
         let mut builder = GitignoreBuilder::new(".");
         let mut by_line = FxHashMap::default();
+        let patterns = rules.iter().map(|rule| rule.pattern.clone()).collect();
         for rule in rules {
             let line = if kind.protects() { rule.pattern.to_ascii_lowercase() } else { rule.pattern.clone() };
             builder.add_line(None, &line).context(|| rule.source.clone())?;
             by_line.insert(line, Arc::new(rule));
         }
         let globs = builder.build().context(|| "cannot compile the path rules")?;
-        self.lists.push((kind, List { globs, rules: by_line }));
+        self.lists.push((kind, List { globs, rules: by_line, patterns }));
         self.dirs = Arc::default();
         Ok(())
+    }
+
+    /// Gitignore lines that match the emptied files.
+    pub fn emptied_patterns(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (kind, list) in &self.lists {
+            match kind {
+                Kind::Empty => lines.extend(list.patterns.iter().cloned()),
+                Kind::Show => lines
+                    .extend(list.patterns.iter().filter(|line| !line.starts_with('!')).map(|line| format!("!{line}"))),
+                _ => {}
+            }
+        }
+        lines
+    }
+
+    /// The same across runs for the same rules.
+    pub fn fingerprint(&self) -> u64 {
+        let lists: Vec<_> = self.lists.iter().map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
+        xxhash_rust::xxh3::xxh3_64(format!("{lists:?}").as_bytes())
     }
 
     /// The verdict for `path`, relative to the project. A rule for a directory covers everything below it.
