@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 
 use super::chain::{self, Link, ORIGIN};
 use super::files::{Files, same_file};
-use super::record::Record;
+use super::record::{Record, ZEROS, starts_like_log};
 
 const ROTATE_AT_BYTES: u64 = 16 << 20;
 /// A rotated file goes only when this many are newer and it is also too old, so no flood can push an event out.
@@ -21,7 +21,6 @@ const KEEP_FILES: usize = 4;
 const KEEP_SECONDS: i64 = 30 * 24 * 3600;
 /// Several times the longest line.
 const TAIL_BYTES: u64 = 64 << 10;
-const LINE_START: &[u8] = br#"{"v":"#;
 
 pub(super) struct Appender {
     files: Files,
@@ -130,10 +129,9 @@ impl Appender {
 
 fn open_current(files: &Files) -> io::Result<File> {
     let file = files.open(None, OFlags::RDWR | OFlags::APPEND | OFlags::CREATE)?;
-    let mut start = [0; LINE_START.len()];
+    let mut start = [0; ZEROS];
     let length = file.read_at(&mut start, 0)?;
-    // After a power cut, a file may hold zeros where its data never reached the disk.
-    if !start[..length].iter().zip(LINE_START).all(|(found, expected)| found == expected || *found == 0) {
+    if !starts_like_log(&start[..length]) {
         return Err(io::Error::other("the file holds something else; name another with --audit-log"));
     }
     // Only the owner may do this, and a log that belongs to another user is theirs to guard.

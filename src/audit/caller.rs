@@ -6,6 +6,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
@@ -26,26 +27,32 @@ pub(super) struct Caller {
     pub command: Vec<u8>,
 }
 
-#[derive(Default)]
 pub(super) struct Callers {
+    proc: PathBuf,
     idle: Mutex<Vec<Helper>>,
     /// Helpers that have yet to answer, with the process that each is reading.
     stuck: Mutex<Vec<(u32, Helper)>>,
 }
 
 struct Helper {
-    questions: Sender<u32>,
+    questions: Sender<PathBuf>,
     answers: Receiver<Vec<u8>>,
 }
 
 impl Callers {
+    /// `proc` is where procfs is mounted.
+    pub fn new(proc: &Path) -> Self {
+        Self { proc: proc.to_owned(), idle: Mutex::default(), stuck: Mutex::default() }
+    }
+
     pub fn identify(&self, thread: u32) -> Caller {
-        let Some((pid, name)) = status(thread) else { return Caller { pid: thread, command: b"[unknown]".to_vec() } };
-        let command = self.command_line(pid, thread).filter(|command| !command.is_empty());
+        let dir = self.proc.join(thread.to_string());
+        let Some((pid, name)) = status(&dir) else { return Caller { pid: thread, command: b"[unknown]".to_vec() } };
+        let command = self.command_line(pid, &dir).filter(|command| !command.is_empty());
         Caller { pid, command: command.unwrap_or_else(|| [b"[", &name[..], b"]"].concat()) }
     }
 
-    fn command_line(&self, pid: u32, thread: u32) -> Option<Vec<u8>> {
+    fn command_line(&self, pid: u32, dir: &Path) -> Option<Vec<u8>> {
         {
             let mut stuck = self.stuck.lock();
             stuck.retain(|(_, helper)| helper.answers.try_recv() == Err(TryRecvError::Empty));
@@ -55,7 +62,7 @@ impl Callers {
         }
         let idle = self.idle.lock().pop();
         let helper = idle.or_else(Helper::start)?;
-        helper.questions.send(thread).ok()?;
+        helper.questions.send(dir.join("cmdline")).ok()?;
         let answer = helper.answers.recv_timeout(PATIENCE).ok();
         match answer {
             Some(_) => self.idle.lock().push(helper),
@@ -70,9 +77,9 @@ impl Helper {
         let (questions, asked) = mpsc::channel();
         let (answer, answers) = mpsc::channel();
         let serve = move || {
-            for thread in asked {
+            for path in asked {
                 let mut command = Vec::with_capacity(1024);
-                let file = File::open(format!("/proc/{thread}/cmdline"));
+                let file = File::open(path);
                 let _ = file.and_then(|file| file.take(COMMAND_BYTES).read_to_end(&mut command));
                 let _ = answer.send(command);
             }
@@ -83,9 +90,9 @@ impl Helper {
 }
 
 /// A thread's process id and name.
-fn status(thread: u32) -> Option<(u32, Vec<u8>)> {
+fn status(dir: &Path) -> Option<(u32, Vec<u8>)> {
     let mut text = [0; STATUS_BYTES];
-    let length = File::open(format!("/proc/{thread}/status")).ok()?.read(&mut text).ok()?;
+    let length = File::open(dir.join("status")).ok()?.read(&mut text).ok()?;
     let field = |name: &[u8]| text[..length].lines().find_map(|line| line.strip_prefix(name));
     Some((field(b"Tgid:\t")?.to_str().ok()?.parse().ok()?, field(b"Name:\t")?.to_vec()))
 }
@@ -107,4 +114,39 @@ pub(super) fn joined(command: &[u8]) -> Vec<u8> {
         [quote, word, quote].concat()
     });
     bstr::join(" ", words)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_command_line_that_blocks_gives_the_name_and_holds_up_no_other() {
+        let proc = tempfile::tempdir().unwrap();
+        for (thread, status) in [("11", "Name:\tstuck\nTgid:\t10\n"), ("20", "Name:\tcat\nTgid:\t20\n")] {
+            fs::create_dir(proc.path().join(thread)).unwrap();
+            fs::write(proc.path().join(thread).join("status"), status).unwrap();
+        }
+        nix::unistd::mkfifo(&proc.path().join("11/cmdline"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        fs::write(proc.path().join("20/cmdline"), "cat\0.env\0").unwrap();
+
+        let callers = Callers::new(proc.path());
+        let identify = |thread| {
+            let Caller { pid, command } = callers.identify(thread);
+            format!("{pid} {}", joined(&command).as_bstr())
+        };
+        for _ in 0..2 * MAX_STUCK {
+            assert_eq!(identify(11), "10 [stuck]");
+        }
+        assert_eq!(callers.stuck.lock().len(), 1);
+        assert_eq!(identify(20), "20 cat .env");
+        assert_eq!(identify(0), "0 [unknown]");
+    }
+
+    #[test]
+    fn arguments_keep_their_bytes_and_their_bounds() {
+        assert_eq!(joined(b"sh\0-c\0cat .env\0\0it's a\\b\0").as_bstr(), r#"sh -c 'cat .env' '' "it's a\b""#);
+    }
 }

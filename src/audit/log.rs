@@ -67,7 +67,7 @@ impl Log {
             ticking: false,
         });
         let (run, engine) = (hex::encode(run), RwLock::new(engine));
-        Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::default(), writer })))
+        Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::new(Path::new("/proc")), writer })))
     }
 
     /// Masks later events with `engine`.

@@ -10,7 +10,7 @@ use rustix::fs::{OFlags, fstat, inotify};
 use serde::Deserialize;
 
 use super::files::{Files, Part, same_file};
-use super::record::{Record, VERSION};
+use super::record::{Record, VERSION, starts_like_log};
 use crate::error::{Context, Error, Result};
 use crate::text::shown;
 
@@ -84,14 +84,22 @@ impl Reader {
             || Files::of(path).and_then(|files| files.rotated()).is_ok_and(|all| !all.is_empty())
     }
 
-    /// `None` at the end of what has been written so far.
+    /// The next line that is not blank. `None` at the end of what has been written so far.
     pub fn next(&mut self) -> Result<Option<Line<'_>>> {
-        let found = self.fill().context(|| cannot_read(&self.path))?;
-        Ok(self.open.as_mut().filter(|_| found).map(|open| {
-            open.lines += 1;
+        while self.fill().context(|| cannot_read(&self.path))? {
             self.spent = true;
-            Line { text: self.text.trim_ascii_end(), file: &open.name, number: open.lines }
-        }))
+            self.open.iter_mut().for_each(|open| open.lines += 1);
+            if self.text.trim_ascii().is_empty() {
+                continue;
+            }
+            let text = self.text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.text).trim_ascii();
+            let line = self.open.as_ref().map(|open| Line { text, file: &open.name, number: open.lines });
+            if line.as_ref().is_some_and(|line| line.number == 1) && !starts_like_log(text) {
+                return Err(Error::usage(format!("{} is not an audit log", shown(&self.path))));
+            }
+            return Ok(line);
+        }
+        Ok(None)
     }
 
     /// Sleeps until there may be more. False if the reader is not following.

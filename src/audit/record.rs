@@ -13,6 +13,10 @@ pub(super) const VERSION: u32 = 1;
 /// Stands for a field that differed among the attempts that one line counts.
 pub(super) const VARIOUS: &str = "*";
 
+const LINE_START: &[u8] = br#"{"v":"#;
+/// More zeros than the usual binary formats start with.
+pub(super) const ZEROS: usize = 128;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record<'a> {
     pub v: u32,
@@ -34,6 +38,14 @@ pub(crate) struct Record<'a> {
     pub command: Cow<'a, str>,
     /// How many attempts this line stands for.
     pub count: u64,
+}
+
+/// Whether a file that starts with `bytes` may be a log, in any version. Its first line may be torn, and after a power
+/// cut it may hold zeros where data never reached the disk.
+pub(super) fn starts_like_log(bytes: &[u8]) -> bool {
+    let first_line = bytes.iter().take_while(|&&byte| byte != b'\n' && byte != 0);
+    let start: Vec<u8> = first_line.copied().take(LINE_START.len()).collect();
+    LINE_START.starts_with(&start) && (!start.is_empty() || bytes.iter().take(ZEROS).all(|&byte| byte == 0))
 }
 
 /// A fixed width, so that times also sort as text.

@@ -42,5 +42,6 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
 }
 
 fn manual(command: &clap::Command) -> Man {
-    Man::new(command.clone()).source(concat!("veilfs ", env!("CARGO_PKG_VERSION"))).manual("User Commands")
+    // An empty date would be left out, and the source would take its place.
+    Man::new(command.clone()).date(" ").source(concat!("veilfs ", env!("CARGO_PKG_VERSION"))).manual("User Commands")
 }

@@ -135,7 +135,10 @@ fn no_byte_can_change_unnoticed() {
         fs::write(&scratch.log, changed).unwrap();
         let check = Check::of(&mut Reader::open(&scratch.log, false).unwrap(), None);
         // Damage to the end of the log cannot be told from a crash, and is reported as one.
-        assert!(check.is_ok_and(|check| !check.intact || check.torn.count == 1 && check.events < 3), "byte {index}");
+        assert!(
+            check.ok().is_none_or(|check| !check.intact || check.torn.count == 1 && check.events < 3),
+            "byte {index}"
+        );
     }
 }
 
