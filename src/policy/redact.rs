@@ -1,16 +1,25 @@
 //! `[redact]`: what is masked.
 
-use serde::Deserialize;
+use std::path::{Path, PathBuf};
 
-use super::Origin;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Origin, parse};
 use crate::error::Result;
-use crate::redact::Engine;
+use crate::redact::{CustomRule, Engine, KNOWN_RULE, LazyRegex, gitleaks};
+use crate::state;
+use crate::text::shown;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Layer {
     enabled: Option<bool>,
     env_files: Option<EnvFiles>,
+    internal_domains: Vec<Spanned<String>>,
+    allow: Vec<Spanned<String>>,
+    rules: Vec<Rule>,
+    gitleaks: Option<Spanned<PathBuf>>,
 }
 
 #[derive(Deserialize)]
@@ -20,17 +29,41 @@ enum EnvFiles {
     Keys,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    id: Spanned<String>,
+    regex: Spanned<String>,
+}
+
 #[derive(Clone)]
 pub(crate) struct Redact {
     pub enabled: bool,
     /// `env_files = "keys"`.
     pub env_keys: bool,
+    rules: Vec<CustomRule>,
+    allow: Vec<LazyRegex>,
+    files: Vec<PathBuf>,
 }
 
 impl Default for Redact {
     fn default() -> Self {
-        Self { enabled: true, env_keys: false }
+        Self { enabled: true, env_keys: false, rules: Vec::new(), allow: Vec::new(), files: Vec::new() }
     }
+}
+
+fn regex(source: &Spanned<String>, origin: &Origin) -> Result<LazyRegex> {
+    LazyRegex::new(source.get_ref()).map_err(|cause| origin.error(source.span().start, cause))
+}
+
+fn domain<'a>(written: &'a Spanned<String>, origin: &Origin) -> Result<&'a str> {
+    let domain = written.get_ref().trim().trim_start_matches(['*', '@', '.']).trim_end_matches('.');
+    let is_label = |label: &str| !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+    if !domain.split('.').all(is_label) {
+        let message = format!("`{}` is not a domain; write it like corp.example", shown(written.get_ref()));
+        return Err(origin.error(written.span().start, message));
+    }
+    Ok(domain)
 }
 
 impl Redact {
@@ -45,16 +78,57 @@ impl Redact {
             Some(EnvFiles::Keys) => self.env_keys |= origin.may_loosen("redact.env_files"),
             None => {}
         }
+        for source in &layer.allow {
+            let allow = regex(source, origin)?;
+            if allow.get().is_match(b"") {
+                return Err(origin.error(source.span().start, "this regex in redact.allow matches every value"));
+            }
+            if origin.may_loosen("redact.allow") {
+                self.allow.push(allow);
+            }
+        }
+        for rule in &layer.rules {
+            let id = rule.id.get_ref().trim();
+            if id.is_empty() || id.len() > 64 || id == KNOWN_RULE || shown(id) != id {
+                let message = format!("a rule's id is 1 to 64 printable characters, and not `{KNOWN_RULE}`");
+                return Err(origin.error(rule.id.span().start, message));
+            }
+            self.rules.push(CustomRule::new(id, regex(&rule.regex, origin)?, origin.trusted));
+        }
+        if let Some(first) = layer.internal_domains.first() {
+            let domains = layer.internal_domains.iter().map(|one| domain(one, origin)).collect::<Result<Vec<_>>>()?;
+            let rule = CustomRule::addresses(&domains, origin.trusted);
+            self.rules.push(rule.map_err(|cause| origin.error(first.span().start, cause))?);
+        }
+        layer.gitleaks.map_or(Ok(()), |file| self.add_gitleaks(file.get_ref(), file.span().start, origin))
+    }
+
+    fn add_gitleaks(&mut self, written: &Path, at: usize, origin: &mut Origin) -> Result<()> {
+        let file = match (written.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(below), Some(home)) => home.join(below),
+            _ => origin.root.join(written),
+        };
+        let resolved = state::resolved(&file);
+        // A path that does not resolve may be a dangling link, and the error would say whether its target exists.
+        let inside = resolved.starts_with(origin.root) && !resolved.is_symlink();
+        if !inside && !origin.may_loosen("redact.gitleaks") {
+            return Ok(());
+        }
+        let missing = || origin.error(at, format!("the gitleaks file {} does not exist", shown(&file)));
+        let text = parse::read(&resolved)?.ok_or_else(missing)?;
+        let source = Origin { file: &file, text: &text, ignored: Vec::new(), ..*origin };
+        self.rules.extend(gitleaks::rules(&text).map_err(|(at, cause)| source.error(at, shown(cause)))?);
+        self.files.push(file);
         Ok(())
     }
 
     /// An engine with every rule of the policy. `key` keys the hash in strong placeholders.
     pub fn engine(&self, key: [u8; 32]) -> Result<Engine> {
-        Ok(Engine::new(key))
+        Ok(Engine::new(key, &self.rules, &self.allow))
     }
 
     /// Other files that these settings were read from. The view makes them read-only.
-    pub fn files(&self) -> Vec<std::path::PathBuf> {
-        Vec::new()
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.files.clone()
     }
 }

@@ -1,15 +1,48 @@
 //! Finds secrets in bytes and gives each a placeholder of the same length. No I/O.
+//!
+//! `scanner` and `stream` cut their input into stretches, and `search` runs over each: one pass of `literals`
+//! finds every place worth a look, and hands it to a detector.
 
+mod assignment;
+mod catalog;
+mod context;
+mod custom;
 pub(crate) mod dotenv;
+mod env_keys;
+mod found;
+pub(crate) mod gitleaks;
+mod harvest;
+mod inert;
+mod kind;
+mod known;
+mod kubernetes;
+mod literals;
+mod names;
+mod pem;
+mod placeholder;
+mod scanner;
+mod search;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod texture;
+mod url;
+mod wide;
 
-use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use regex::bytes::Regex;
+pub(crate) use custom::{CustomRule, LazyRegex};
+pub(crate) use kind::{Kind, is_env_file};
+pub(crate) use placeholder::{placeholders, weak_placeholder};
+pub(crate) use scanner::Scanner;
+pub(crate) use stream::Stream;
 
 use crate::secret::Secret;
+use custom::CustomRules;
+use literals::Literals;
+use search::Owner;
 
-/// The rule of a span that holds a known value.
+/// The rule of a span that holds a known value and matches no rule of a provider.
 pub(crate) const KNOWN_RULE: &str = "known-value";
 
 /// A masked span. Its length is its placeholder's.
@@ -18,131 +51,13 @@ pub(crate) struct Span {
     pub start: u64,
     pub placeholder: Box<[u8]>,
     pub rule: Arc<str>,
+    /// Whether the placeholder holds a keyed hash of the value. If not, it does not depend on the value.
     pub strong: bool,
 }
 
 impl Span {
     pub fn end(&self) -> u64 {
         self.start + self.placeholder.len() as u64
-    }
-}
-
-/// Everything about a path that affects what is found in the file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Kind {
-    config: bool,
-}
-
-impl Kind {
-    pub const TEXT: Self = Self { config: true };
-
-    pub fn of(path: &Path) -> Self {
-        let source = ["rs", "js", "ts", "py", "go", "c", "h", "java"];
-        Self { config: !path.extension().is_some_and(|ext| source.iter().any(|known| ext == *known)) }
-    }
-}
-
-/// Whether an emptied file has dotenv syntax.
-pub(crate) fn is_env_file(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.contains("env") || name.starts_with(".dev.vars") || name.contains("secrets")
-}
-
-static RULES: LazyLock<Vec<(&str, bool, Regex)>> = LazyLock::new(|| {
-    [
-        ("stripe-key", true, r"([sr]k_(?:live|test)_[A-Za-z0-9]{24,})"),
-        ("aws-key-id", true, r"(AKIA[A-Z0-9]{16})"),
-        ("github-token", true, r"(gh[pousr]_[A-Za-z0-9]{36,})"),
-        ("slack-token", true, r"(xox[bpas]-[A-Za-z0-9-]{24,})"),
-        ("jwt", true, r"(eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]{10,})"),
-        ("private-key", true, r"PRIVATE KEY-----((?:\s+[A-Za-z0-9+/=]{4,})+)"),
-        ("url-password", false, r"://[\w.-]*:([^\s@/$]{4,})@"),
-        ("password", false, r#"(?i)(?:password|secret)["']? *[:=] *["']?([^\s"'$]{4,})"#),
-    ]
-    .map(|(id, strong, regex)| (id, strong, Regex::new(&format!("(?-u){regex}")).expect("a built-in rule")))
-    .into()
-});
-
-fn filled(prefix: &[u8], len: usize, hash: &blake3::Hash) -> Box<[u8]> {
-    let label: &[u8] = if len >= prefix.len() + 14 { b"REDACTED" } else { b"XX" };
-    prefix.iter().chain(label).chain(hash.to_hex().as_bytes().iter().cycle()).take(len).copied().collect()
-}
-
-/// A placeholder that depends on `len` and `seed` alone.
-pub(crate) fn weak_placeholder(len: usize, seed: u64) -> Box<[u8]> {
-    filled(b"", len, &blake3::hash(format!("{len} {seed}").as_bytes()))
-}
-
-/// The rules of a policy and the known values of a project.
-#[derive(Clone)]
-pub(crate) struct Engine {
-    key: [u8; 32],
-    known: Arc<[Secret]>,
-}
-
-impl Engine {
-    pub fn new(key: [u8; 32]) -> Self {
-        Self { key, known: Arc::new([]) }
-    }
-
-    pub fn with_known(&self, values: &[Secret]) -> Self {
-        let strong = |value: &&Secret| value.expose().len() >= 16 && value.expose().iter().any(u8::is_ascii_digit);
-        Self { key: self.key, known: values.iter().filter(strong).cloned().collect() }
-    }
-
-    pub fn fingerprint(&self) -> u64 {
-        self.known.iter().fold(0, |sum, value| sum ^ xxhash_rust::xxh3::xxh3_64(value.expose()))
-    }
-
-    pub fn strong_values(&self, _path: &Path, content: &[u8]) -> Vec<Secret> {
-        let values = dotenv::parse(content).into_iter().filter_map(|item| item.value);
-        let values: Vec<_> = values.chain([Secret::new(content.trim_ascii())]).collect();
-        self.with_known(&values).known.iter().filter(|value| !value.expose().contains(&b'\n')).cloned().collect()
-    }
-
-    pub fn scanner(&self, path: &Path) -> Scanner {
-        Scanner { engine: self.clone(), path: path.into(), bytes: Vec::new(), keys: false }
-    }
-
-    pub fn env_scanner(&self, path: &Path) -> Scanner {
-        Scanner { keys: true, ..self.scanner(path) }
-    }
-
-    pub fn scan(&self, path: &Path, bytes: &[u8]) -> Vec<Span> {
-        let mut found = Vec::new();
-        for (id, strong, regex) in RULES.iter().filter(|rule| rule.0 != "password" || Kind::of(path).config) {
-            for group in regex.captures_iter(bytes).filter_map(|captures| captures.get(1)) {
-                let mut at = group.start();
-                for word in group.as_bytes().split(u8::is_ascii_whitespace) {
-                    found.push((at, word.len(), *id, *strong));
-                    at += word.len() + 1;
-                }
-            }
-        }
-        for value in self.known.iter().map(Secret::expose) {
-            found.extend(memchr::memmem::find_iter(bytes, value).map(|at| (at, value.len(), KNOWN_RULE, true)));
-        }
-        found.sort_by_key(|&(at, ..)| at);
-        let mut spans: Vec<Span> = Vec::new();
-        for (at, len, rule, strong) in found {
-            let value = &bytes[at..at + len];
-            let ours = memchr::memmem::find(value, b"REDACTED").is_some() || value.starts_with(b"XX");
-            if len < 4 || ours || spans.last().is_some_and(|last| last.end() > at as u64) {
-                continue;
-            }
-            let placeholder = match strong {
-                true => filled(b"", len, &blake3::keyed_hash(&self.key, value)),
-                false => weak_placeholder(len, spans.len() as u64),
-            };
-            spans.push(Span { start: at as u64, placeholder, rule: rule.into(), strong });
-        }
-        spans
-    }
-
-    pub fn mask(&self, bytes: &[u8]) -> Vec<u8> {
-        let mut masked = bytes.to_vec();
-        apply(&self.scan(Path::new(""), bytes), &mut masked);
-        masked
     }
 }
 
@@ -153,74 +68,64 @@ pub(crate) fn apply(spans: &[Span], content: &mut [u8]) {
     }
 }
 
-/// Scans one file, a chunk at a time.
+/// What a policy adds to the built-in rules.
+struct Rules {
+    key: [u8; 32],
+    trusted: CustomRules,
+    untrusted: CustomRules,
+    allow: Vec<LazyRegex>,
+    hash: blake3::Hash,
+}
+
+/// The rules of a policy and the known values of a project. Cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Scanner {
-    engine: Engine,
-    path: Box<Path>,
-    bytes: Vec<u8>,
-    keys: bool,
+pub(crate) struct Engine {
+    rules: Arc<Rules>,
+    known: Arc<[known::Pattern]>,
+    literals: Arc<Literals<Owner>>,
+    fingerprint: u64,
 }
 
-impl Scanner {
-    pub fn feed(&mut self, bytes: &[u8]) {
-        self.bytes.extend_from_slice(bytes);
+impl Engine {
+    /// `key` keys the hash in strong placeholders. `allow` matches values that are not secrets.
+    pub fn new(key: [u8; 32], custom: &[CustomRule], allow: &[LazyRegex]) -> Self {
+        let mut hash = blake3::Hasher::new_keyed(&key);
+        hash.update(env!("CARGO_PKG_VERSION").as_bytes()).update(catalog::SOURCE.as_bytes());
+        hash.update(format!("{custom:?} {allow:?}").as_bytes());
+        let (trusted, untrusted) = custom.iter().cloned().partition(|rule| rule.trusted);
+        let (trusted, untrusted) = (CustomRules::new(trusted), CustomRules::new(untrusted));
+        let rules = Arc::new(Rules { key, trusted, untrusted, allow: allow.into(), hash: hash.finalize() });
+        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), fingerprint: 0 }.with_known(&[])
     }
 
-    pub fn finish(self) -> Vec<Span> {
-        if !self.keys {
-            return self.engine.scan(&self.path, &self.bytes);
+    /// This engine with `values` as its known values. Those that could be guessed are left out.
+    pub fn with_known(&self, values: &[Secret]) -> Self {
+        let parts = values.iter().flat_map(|value| value.expose().chunks(known::MAX_LEN));
+        let mut parts: Vec<_> = parts.filter(|part| known::is_strong(part) && !self.allows(part)).collect();
+        parts.sort_unstable();
+        parts.dedup();
+        self.with_patterns(parts.into_iter().flat_map(|part| known::patterns(part, true)).collect())
+    }
+
+    fn with_patterns(&self, patterns: Vec<known::Pattern>) -> Self {
+        let mut literals = search::BUILT_IN.clone();
+        let mut hash = blake3::Hasher::new_keyed(self.rules.hash.as_bytes());
+        for (index, pattern) in patterns.iter().enumerate() {
+            hash.update(&pattern.bytes().len().to_le_bytes()).update(pattern.bytes());
+            for offset in pattern.anchors() {
+                Arc::make_mut(&mut literals).add_at(pattern.bytes(), offset, Owner::Known(index as u32));
+            }
         }
-        let span = |item: dotenv::Item| {
-            let text = self.bytes[item.range.clone()].trim_ascii_end();
-            let at = text.iter().position(|&byte| byte == b'=').map_or(0, |at| at + 1);
-            let (start, len) = ((item.range.start + at) as u64, text.len() - at);
-            (len > 5).then(|| Span {
-                start,
-                placeholder: weak_placeholder(len, start),
-                rule: "env-value".into(),
-                strong: false,
-            })
-        };
-        dotenv::parse(&self.bytes).into_iter().filter_map(span).collect()
-    }
-}
-
-/// Masks a program's output as it arrives.
-pub(crate) struct Stream {
-    engine: Engine,
-    held: Vec<u8>,
-    alerts: Vec<Arc<str>>,
-}
-
-impl Stream {
-    pub fn new(engine: &Engine, also: &[Secret]) -> Self {
-        let known = engine.known.iter().chain(also).filter(|value| !value.expose().is_empty()).cloned().collect();
-        Self { engine: Engine { key: engine.key, known }, held: Vec::new(), alerts: Vec::new() }
+        let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());
+        Self { rules: self.rules.clone(), known: patterns.into(), literals, fingerprint }
     }
 
-    pub fn push(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
-        self.held.extend_from_slice(bytes);
-        self.release(memchr::memrchr(b'\n', &self.held).map_or(0, |at| at + 1), out);
+    /// The same in every run, unless the rules, the key or the known values differ.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint
     }
 
-    pub fn idle(&mut self, out: &mut Vec<u8>) {
-        self.release(self.held.iter().rposition(u8::is_ascii_whitespace).map_or(0, |at| at + 1), out);
-    }
-
-    pub fn finish(&mut self, out: &mut Vec<u8>) {
-        self.release(self.held.len(), out);
-    }
-
-    pub fn take_alerts(&mut self) -> Vec<Arc<str>> {
-        std::mem::take(&mut self.alerts)
-    }
-
-    fn release(&mut self, len: usize, out: &mut Vec<u8>) {
-        let mut ready: Vec<u8> = self.held.drain(..len).collect();
-        let spans = self.engine.scan(Path::new(""), &ready);
-        apply(&spans, &mut ready);
-        out.append(&mut ready);
-        self.alerts.extend(spans.into_iter().map(|span| span.rule));
+    fn allows(&self, value: &[u8]) -> bool {
+        self.rules.allow.iter().any(|allow| allow.get().is_match(value))
     }
 }

@@ -1,0 +1,264 @@
+//! Finds the value that a name is given, in whatever language, without parsing the file.
+
+use std::ops::Range;
+
+use bstr::ByteSlice;
+
+use super::texture::{head, is_blank, is_quote, run, run_back, tail};
+
+const MAX_NAME: usize = 96;
+
+pub(super) fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-' | b'.')
+}
+
+/// The end of the name that holds the byte at `inside`.
+pub(super) fn name_end(text: &[u8], inside: usize) -> usize {
+    inside + run(head(&text[inside..], MAX_NAME), is_name_byte)
+}
+
+pub(super) fn name_start(text: &[u8], inside: usize) -> usize {
+    let start = inside - run_back(tail(&text[..inside], MAX_NAME), is_name_byte);
+    // The `n` of an escaped line break is no part of the name.
+    start + usize::from(start < inside && text[..start].ends_with(b"\\") && b"nrt".contains(&text[start]))
+}
+
+/// What stands between a name and its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Link {
+    /// `name=value`
+    Tight,
+    /// `name = value`, `name := value`, `name => value`
+    Equals,
+    /// `name: value`, and `value:` in the entry that `name` labels
+    Colon,
+    /// `<name>value</name>`
+    Element,
+    /// `name value`
+    Space,
+    /// `name(value)`, `"name", value`, `name == value`, `name || value`, `name is value`
+    Loose,
+}
+
+#[derive(Clone, Copy)]
+struct Cursor<'a> {
+    text: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn rest(&self) -> &'a [u8] {
+        &self.text[self.at..]
+    }
+
+    fn eat(&mut self, literal: &str) -> bool {
+        let found = self.rest().starts_with(literal.as_bytes());
+        self.at += if found { literal.len() } else { 0 };
+        found
+    }
+
+    fn eat_any(&mut self, literals: &[&str]) -> bool {
+        literals.iter().any(|literal| self.eat(literal))
+    }
+
+    fn skip(&mut self, wanted: impl Fn(u8) -> bool) -> bool {
+        let len = run(head(self.rest(), 128), wanted);
+        self.at += len;
+        len > 0
+    }
+
+    fn skip_space(&mut self) -> bool {
+        self.skip(|byte| byte.is_ascii_whitespace())
+    }
+
+    /// A quote with the backslashes that escape it.
+    fn quote(&mut self) -> Option<&'a [u8]> {
+        let len = run(head(self.rest(), 7), |byte| byte == b'\\') + 1;
+        let quote = self.rest().get(..len).filter(|quote| is_quote(quote[len - 1]))?;
+        self.at += len;
+        Some(quote)
+    }
+
+    fn at_quote(mut self) -> bool {
+        self.quote().is_some()
+    }
+
+    /// Moves on only if `step` succeeds.
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> bool) -> bool {
+        let mut moved = *self;
+        let done = step(&mut moved);
+        if done {
+            *self = moved;
+        }
+        done
+    }
+
+    /// The `value:` that follows `name: DB_PASSWORD` in a list of settings.
+    fn value_label(&mut self) -> bool {
+        self.attempt(|cursor| {
+            cursor.eat_any(&[",", "{"]);
+            cursor.skip_space();
+            cursor.quote();
+            let labelled = cursor.eat_any(&["value", "Value", "ParameterValue"]);
+            cursor.quote();
+            cursor.skip(is_blank);
+            labelled && cursor.eat_any(&[":", "="])
+        })
+    }
+
+    /// The `&str =` of `name: &str = "value"`.
+    fn type_annotation(&mut self) -> bool {
+        self.attempt(|cursor| {
+            cursor.skip(|byte| byte.is_ascii_alphanumeric() || b"_&[]<>?.| ".contains(&byte))
+                && cursor.eat("= ")
+                && cursor.at_quote()
+        })
+    }
+
+    fn link(&mut self) -> Option<Link> {
+        let closed = self.quote().is_some();
+        self.eat_any(&["]", "[]", "**"]);
+        match *self.rest().first()? {
+            b'>' if !closed => return self.eat(">").then_some(Link::Element),
+            b'>' => return self.eat_any(&["><value>", ">"]).then_some(Link::Element),
+            b'<' => {
+                let closed = self.eat_any(&["</key>", "</name>"]);
+                self.skip_space();
+                return (closed && self.eat_any(&["<string>", "<value>"])).then_some(Link::Element);
+            }
+            b'(' => return self.eat("(").then_some(Link::Loose),
+            b',' | b' ' | b'\n' | b'\r' if self.value_label() => return Some(Link::Colon),
+            b',' => return (closed && self.eat(",")).then_some(Link::Loose),
+            b' ' | b'\t' | b':' | b'=' | b'?' | b'+' => {}
+            _ => return None,
+        }
+        let spaced = self.skip(is_blank);
+        if self.eat_any(&["===", "==", "!==", "!=", "||", "??"]) || spaced && self.eat_any(&["or ", "is: ", "is "]) {
+            Some(Link::Loose)
+        } else if self.eat_any(&["=>", ":=", "::=", ":::=", "?=", ".=", "+=", "<- "]) {
+            Some(Link::Equals)
+        } else if self.eat("=") {
+            Some(if spaced || self.rest().starts_with(b" ") { Link::Equals } else { Link::Tight })
+        } else if self.eat(":") {
+            self.eat("**");
+            let typed = !self.value_label() && self.type_annotation();
+            (!self.rest().starts_with(b":")).then_some(if typed { Link::Equals } else { Link::Colon })
+        } else if spaced {
+            Some(if self.type_annotation() { Link::Equals } else { Link::Space })
+        } else {
+            None
+        }
+    }
+}
+
+/// How a value begins.
+pub(super) struct Opening<'a> {
+    pub link: Link,
+    /// Where the value starts, after its quote.
+    pub start: usize,
+    pub quote: Option<&'a [u8]>,
+    /// Whether the value is on a later line than its name.
+    pub below: bool,
+}
+
+/// The value after the name that ends at `name_end`.
+pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
+    let mut cursor = Cursor { text, at: name_end };
+    let mut link = cursor.link()?;
+    if link != Link::Tight {
+        cursor.skip(is_blank);
+    }
+    let line_end = cursor.at;
+    match cursor.rest().first()? {
+        b'\n' | b'\r' if link == Link::Element => _ = cursor.skip_space(),
+        // Formatters move a long string to the next line.
+        b'\n' | b'\r' if link != Link::Tight => _ = cursor.attempt(|cursor| cursor.skip_space() && cursor.at_quote()),
+        b'<' if link == Link::Element => _ = cursor.eat("<![CDATA["),
+        // A YAML anchor.
+        b'&' if link == Link::Colon => {
+            _ = cursor.attempt(|cursor| cursor.eat("&") && cursor.skip(is_name_byte) && cursor.skip(is_blank))
+        }
+        b'b' | b'r' | b'u' | b'f' | b'L' | b'@'
+            if cursor.attempt(|cursor| {
+                cursor.at += 1;
+                cursor.skip(|byte| byte == b'#');
+                cursor.at_quote()
+            }) => {}
+        _ if matches!(link, Link::Equals | Link::Colon) => {
+            // `Secret::new("value")`, `[]byte("value")`
+            let wrapped = |cursor: &mut Cursor| {
+                cursor.eat("new ");
+                cursor.skip(|byte| byte.is_ascii_alphanumeric() || b"_.:[]".contains(&byte))
+                    && cursor.eat("(")
+                    && cursor.at_quote()
+            };
+            link = if cursor.attempt(wrapped) { Link::Loose } else { link };
+        }
+        _ => {}
+    }
+    let below = text[line_end..cursor.at].contains(&b'\n');
+    let triple = cursor.rest().get(..3).filter(|quote| matches!(*quote, b"\"\"\"" | b"'''"));
+    cursor.at += triple.map_or(0, <[u8]>::len);
+    let quote = triple.or_else(|| cursor.quote());
+    Some(Opening { link, start: cursor.at, quote, below })
+}
+
+/// The length of the string that `quote` closes on this line, or else of the line, and whether it was closed.
+pub(super) fn quoted_len(rest: &[u8], quote: &[u8]) -> (usize, bool) {
+    let mut at = 0;
+    // A backslash before the quote escapes nothing in raw strings; there, no other quote follows.
+    let mut escaped_quote = None;
+    while at < rest.len() && !matches!(rest[at], b'\n' | b'\r' | 0) {
+        if quote == b"'" && rest[at..].starts_with(b"''") && at > 0 {
+            at += 2;
+        } else if rest[at..].starts_with(quote) {
+            return (at, true);
+        } else if rest[at] == b'\\' && rest.get(at + 1).is_some_and(|next| next.is_ascii_graphic()) {
+            if rest[at + 1..].starts_with(quote) {
+                escaped_quote = Some(at + 1);
+            }
+            at += 2;
+        } else {
+            at += 1;
+        }
+    }
+    escaped_quote.map_or((at, false), |at| (at, true))
+}
+
+/// The length of an unquoted value that ends at a space or at one of `stops`.
+pub(super) fn word_len(rest: &[u8], stops: &[u8]) -> usize {
+    let mut len = 0;
+    while let Some(&byte) = rest.get(len) {
+        let escape = byte == b'\\' && rest.get(len + 1).is_none_or(|next| b"nrt\"'\\\n\r".contains(next));
+        if byte <= b' ' || escape || stops.contains(&byte) {
+            break;
+        }
+        len += if byte == b'\\' { 2 } else { 1 };
+    }
+    len
+}
+
+/// The length of an unquoted value that takes the rest of its line, up to a comment.
+pub(super) fn line_len(rest: &[u8]) -> usize {
+    let line = &rest[..rest.find_byteset(b"\n\r\0").unwrap_or(rest.len())];
+    let comment = line.windows(2).position(|pair| is_blank(pair[0]) && b"#;\\".contains(&pair[1]));
+    line[..comment.unwrap_or(line.len())].trim_ascii_end().len()
+}
+
+/// The lines from `at` on that are indented deeper than `indent`, without their indentation. `at` is in the line
+/// above them.
+pub(super) fn block_lines(text: &[u8], at: usize, indent: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let mut start = at;
+    let lines = text[at..].lines_with_terminator().map(move |line| {
+        let depth = run(line, is_blank);
+        let range = start + depth..start + line.trim_ascii_end().len().max(depth);
+        start += line.len();
+        (depth, range)
+    });
+    lines.skip(1).filter(|(_, line)| !line.is_empty()).take_while(move |(depth, _)| *depth > indent)
+}
+
+/// Whether a YAML value only announces a block of text below it.
+pub(super) fn is_block_marker(value: &[u8]) -> bool {
+    matches!(value, [b'|' | b'>'] | [b'|' | b'>', b'-' | b'+'])
+}

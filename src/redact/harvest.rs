@@ -1,0 +1,96 @@
+//! The known values that a hidden or emptied file gives.
+
+use std::path::Path;
+
+use bstr::ByteSlice;
+use percent_encoding::percent_decode;
+
+use super::found::Form;
+use super::kind::{Kind, Syntax, is_env_file};
+use super::texture::{self, BOM, head, is_random};
+use super::wide::Wide;
+use super::{Engine, dotenv, inert, known, names, pem};
+use crate::secret::Secret;
+
+/// How much of a file is read for values.
+const MAX_SIZE: usize = 4 << 20;
+
+/// The values in one `name=value` of an env file. Identifiers and hosts are none: code holds them too.
+fn from_entry<'a>(name: &[u8], value: &'a [u8]) -> Vec<&'a [u8]> {
+    if names::is_public(name) || inert::is_reference(value) || inert::is_public(value) || value.contains(&b'\n') {
+        return Vec::new();
+    }
+    if let Some((_, address)) = value.split_once_str("://") {
+        // A webhook's or an RPC node's key is a part of its path.
+        let path = address.split_once_str("/").unwrap_or_default().1;
+        return path.split(|byte| b"/?&=".contains(byte)).filter(|part| texture::is_strong(part)).collect();
+    }
+    let telling = names::meaning(name).is_some() && !inert::is_location(value);
+    let one_word = !value.contains(&b' ') && !inert::is_location(value);
+    if telling || !names::is_descriptive(name) && one_word && texture::is_strong(value) {
+        vec![value]
+    } else {
+        Vec::new()
+    }
+}
+
+impl Engine {
+    /// The values of a hidden or emptied file that are safe to mask everywhere.
+    pub fn strong_values(&self, path: &Path, content: &[u8]) -> Vec<Secret> {
+        let content = head(content, MAX_SIZE);
+        let decoded = Wide::of(content).map(|wide| Secret::new(wide.decoded(content)));
+        let text = decoded.as_ref().map_or(content, Secret::expose);
+        let text = text.strip_prefix(BOM).unwrap_or(text);
+        let mut values: Vec<Secret> = Vec::new();
+
+        let syntax = match Kind::of(path).0 {
+            syntax @ (Syntax::Source | Syntax::Quoted) => syntax,
+            _ => Syntax::Config,
+        };
+        let mut found = Vec::new();
+        self.with_patterns(Vec::new()).search(text, 0..text.len(), syntax, 0, &mut found);
+        let is_line = |form| matches!(form, Form::Line(_));
+        for group in found.chunk_by(|a, b| {
+            is_line(a.form) && is_line(b.form) && !text[a.range.end..b.range.start].contains_str(pem::BEGIN)
+        }) {
+            // The first half of a longer key is boilerplate and the public key, which certificates hold too.
+            let public = if group.len() >= 5 { group.len() / 2 } else { 0 };
+            for one in &group[public..] {
+                let value = &text[one.range.clone()];
+                values.push(Secret::new(value));
+                if *one.rule == *super::url::RULE {
+                    values.push(Secret::new(percent_decode(value).collect::<Vec<_>>()));
+                }
+            }
+        }
+
+        if is_env_file(path) {
+            for item in dotenv::parse(text) {
+                if let (Some(name), Some(value)) = (&item.key, &item.value) {
+                    for spelling in [value.expose(), &text[item.written.clone()]] {
+                        values.extend(from_entry(name.as_bytes(), spelling).into_iter().map(Secret::new));
+                    }
+                }
+            }
+        } else if text.contains(&0) || text.to_str().is_err() {
+            // A binary key can only be recognised whole.
+            values.extend((text.len() <= known::MAX_LEN).then(|| Secret::new(text)));
+        } else if text.lines().count() <= 64 {
+            // A file that is one token, or a list of them, or `.pgpass`.
+            let single = text.trim().lines().count() == 1;
+            let last_fields =
+                text.lines().map(|line| line.trim()).filter_map(|line| match line.find_iter(":").count() {
+                    4.. if !line.contains(&b' ') => line.splitn_str(5, ":").last(),
+                    _ => Some(line)
+                        .filter(|line| found.is_empty() && !line.contains(&b' ') && (single || is_random(line))),
+                });
+            let armoured = text.contains_str(pem::BEGIN);
+            values.extend(last_fields.filter(|value| !armoured && !inert::is_inert(value)).map(Secret::new));
+        }
+
+        values.retain(|value| known::is_strong(value.expose()) && !self.allows(value.expose()));
+        values.sort_by(|a, b| a.expose().cmp(b.expose()));
+        values.dedup();
+        values
+    }
+}

@@ -1,0 +1,131 @@
+//! Values that stand where a secret would, but are none: references, stand-ins, hashes and public identifiers.
+
+use bstr::ByteSlice;
+
+use super::texture::{is_filler, is_random, is_wordy, pieces, run};
+
+/// Whether `word` is one of the space-separated `words`, in any case.
+pub(super) fn listed(words: &str, word: &[u8]) -> bool {
+    words.as_bytes().split(|&byte| byte == b' ').any(|listed| listed.eq_ignore_ascii_case(word))
+}
+
+fn starts_with_any(value: &[u8], prefixes: &str) -> bool {
+    prefixes.split(' ').any(|prefix| value.starts_with(prefix.as_bytes()))
+}
+
+fn words(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    pieces(value).filter(|piece| piece[0].is_ascii_alphabetic())
+}
+
+fn is_identifier(text: &[u8]) -> bool {
+    !text.is_empty() && text.iter().all(|&byte| byte.is_ascii_alphanumeric() || b"_.-:".contains(&byte))
+}
+
+/// A value that some program replaces, or that says where the secret is kept.
+pub(super) fn is_reference(value: &[u8]) -> bool {
+    const OPENERS: &str = "${ $( {{ {% <% <? #{ %( %{ (( $[ \\$ ENC[ ENC( AQICAH encrypted: op:// vault: ref+ arn: env: \
+        env( file: ssm: secret:// secretref: projects/ @Microsoft. var. local. data. module. each. process.env \
+        import.meta os.environ os.getenv secrets. self. this. config. settings. ENV[";
+    let wrapped = |open: &str, close: &str| {
+        let inner = value.strip_prefix(open.as_bytes()).and_then(|rest| rest.strip_suffix(close.as_bytes()));
+        inner.is_some_and(|inner| !is_random(inner))
+    };
+    let holds = |open: &str, close: &str| value.find(open).is_some_and(|at| value[at..].contains_str(close));
+    let variable = value.strip_prefix(b"$").is_some_and(|name| {
+        let len = run(name, |byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let shouted = len >= 3 && !name[..len].iter().any(u8::is_ascii_lowercase) && is_wordy(&name[..len]);
+        shouted
+            || (is_identifier(name) || name[len..].starts_with(b"["))
+                && pieces(&name[..len]).filter(|piece| piece[0].is_ascii_digit()).count() <= 1
+    });
+    variable
+        || starts_with_any(value, OPENERS)
+        || [("<", ">"), ("{", "}"), ("[", "]"), ("(", ")"), ("%", "%"), ("@", "@"), ("__", "__"), ("&lt;", "&gt;")]
+            .iter()
+            .any(|(open, close)| wrapped(open, close))
+        || holds("${", "}")
+        || holds("{{", "}}")
+        || holds("#{", "}")
+        || (holds("$(", ")") || holds("{", "}") || value.contains_str("%s")) && !is_random(value)
+}
+
+/// A path, a URL, a version or an address.
+pub(super) fn is_location(value: &[u8]) -> bool {
+    const FILES: &str = "pem key crt json yml yaml txt p12 pfx jks js ts py sh conf env html png svg gpg asc pub";
+    let version = &value[run(value, |byte| b"^~<>=v ".contains(&byte))..];
+    let dotted = version.split_str(".").take(3).filter(|part| part.first().is_some_and(u8::is_ascii_digit)).count();
+    let scheme = run(value, |byte| byte.is_ascii_alphanumeric() || byte == b'+');
+    value[scheme..].starts_with(b"://")
+        || starts_with_any(value, "urn: npm: workspace: link: data:")
+        || starts_with_any(value, "/ ./ ../ ~/ C:\\ .\\ #/") && (!is_random(value) || value.contains(&b'.'))
+        || value.rsplit_once_str(".").is_some_and(|(_, extension)| listed(FILES, extension))
+        || dotted >= 2 && run(version, |byte| byte.is_ascii_digit()) <= 3 && !is_random(value)
+}
+
+/// A digest, a password hash or the public half of a key.
+pub(super) fn is_public(value: &[u8]) -> bool {
+    const PREFIXES: &str = "sha1- sha256- sha384- sha512- sha256: sha512: SHA256: h1: $1$ $2a$ $2b$ $2y$ $5$ $6$ $y$ \
+        $argon2 $apr1$ $pbkdf2 $scrypt$ pbkdf2_ pbkdf2: {SSHA} {SHA} {bcrypt} SCRAM-SHA- pk_live_ pk_test_ pk.eyJ \
+        sb_publishable_ phc_ ssh-rsa ssh-ed25519 ecdsa-sha2- age1 MIIBIjAN MIGfMA0G MFkwEwYH -----";
+    let chain_address = value.len() == 42 && value.starts_with(b"0x");
+    chain_address || starts_with_any(value, PREFIXES)
+}
+
+/// What people write in place of a secret, and the keywords that settings named like one take.
+pub(super) fn is_stand_in(value: &[u8]) -> bool {
+    const KEYWORDS: &str = "true false null none nil undefined yes no on off empty unset required optional enabled \
+        disabled string str text number integer boolean bool object bytes array any read write inherit include omit auto \
+        default always never prompt ask basic bearer oauth oauth2 ldap hidden masked filtered password passwd pass pwd \
+        passphrase token apikey todo tbd fixme n/a changeme changeit";
+    const TELLS: &str = "your yours example placeholder changeme replace insert here redacted dummy xxx xxxx xxxxx";
+    let phrase = !is_random(value) && words(value).any(|word| listed(TELLS, word) || word.starts_with(b"your"));
+    let variable_name =
+        value.contains(&b'_') && value.iter().all(|&byte| byte.is_ascii_uppercase() || byte == b'_') && is_wordy(value);
+    listed(KEYWORDS, value)
+        || phrase
+        || variable_name
+        || value.iter().all(|byte| b"*xX.-_#?0 ".contains(byte))
+        || value.contains_str("****")
+        || value.contains_str("xxxxxx")
+        || value.contains_str("XXXXXX")
+        || value.ends_with(b"...")
+        || value.contains_str("…")
+        || value.contains_str("••")
+        || value.contains_str("EXAMPLE")
+        || value.to_ascii_lowercase().replace("-", "_").starts_with(b"change_")
+        || is_filler(value)
+}
+
+/// Made only of the words that manuals and tests use for a password.
+pub(super) fn is_toy(value: &[u8]) -> bool {
+    const TOYS: &str = "my a an the some new old bad wrong invalid good valid fake mock test testing sample demo foo bar baz \
+        qux abc xyz user username name db pass passwd password pw pwd passphrase secret token key api access auth client \
+        value mypass mypassword mysecret mytoken mykey testpass testpassword tiger";
+    let toy = |piece: &[u8]| match piece[0] {
+        b'0'..=b'9' => b"1234567890".starts_with(piece),
+        b'a'..=b'z' | b'A'..=b'Z' => listed(TOYS, piece),
+        byte => b"-_. ".contains(&byte),
+    };
+    pieces(value).all(toy)
+}
+
+/// Several words that read as a label or a message rather than as a passphrase.
+pub(super) fn is_sentence(value: &[u8]) -> bool {
+    const TELLS: &str = "password passwords passphrase secret token key the is are to of for not must be enter if or";
+    let prose = !value.iter().any(|byte| byte.is_ascii_digit() || b"@#$%^&*+=".contains(byte));
+    let capitalised = prose && (value[0].is_ascii_uppercase() || !value.is_ascii());
+    value.contains(&b' ') && !is_random(value) && (capitalised || words(value).any(|word| listed(TELLS, word)))
+}
+
+/// An expression or a variable, as code samples in notes have them.
+pub(super) fn is_code(value: &[u8]) -> bool {
+    let name = &value[..run(value, |byte| byte.is_ascii_alphanumeric() || b"_.:".contains(&byte))];
+    let called = matches!(value.get(name.len()), Some(b'(' | b'[' | b'<'));
+    let compound = name.len() == value.len() && words(name).count() > 1 && !name.iter().any(u8::is_ascii_digit);
+    (called || compound || name.len() == value.len() && name.contains(&b'.')) && !is_random(name)
+}
+
+/// Whether nothing in `value` needs hiding, whatever its name.
+pub(super) fn is_inert(value: &[u8]) -> bool {
+    is_reference(value) || is_stand_in(value) || is_location(value) || is_public(value)
+}

@@ -1,0 +1,144 @@
+//! What a file's path says about how to read it.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use bstr::ByteSlice;
+
+use super::inert::listed;
+
+/// How far the name beside a value is believed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Syntax {
+    /// YAML, INI, properties: any password, quoted or not.
+    Config,
+    /// JSON, TOML, XML, HCL and settings written in code: any password inside a string or an element.
+    Quoted,
+    /// Any password in `NAME=value`; the rest as in text.
+    Shell,
+    /// Logs, notes and output: a password unless it reads as prose or code.
+    Text,
+    /// A command line: whatever follows a telling name.
+    Command,
+    /// Templates, translations and notebooks: only random values.
+    Sample,
+    /// Source code and binary files: only random values, inside strings.
+    Source,
+    /// Lock files, whose names are those of packages.
+    Lock,
+    /// Installed packages, whose keys and passwords are public and whose checksums may be verified.
+    Dependency,
+}
+
+/// Everything about a path that affects what is found in the file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kind(pub(super) Syntax);
+
+impl Kind {
+    pub const TEXT: Self = Self(Syntax::Text);
+
+    /// `path` is relative to the project.
+    pub fn of(path: &Path) -> Self {
+        let path = path.as_os_str().as_bytes();
+        let (dir, name) = path.rsplit_once_str("/").unwrap_or((b"", path));
+        let name = name.to_ascii_lowercase();
+        let name = without_backup_suffix(&name);
+        let (stem, extension) = name.rsplit_once_str(".").unwrap_or((name, b""));
+        if is_dependency(dir, extension) {
+            return Self(Syntax::Dependency);
+        }
+        let translated = || dir.split_str("/").any(|part| listed("locale locales i18n l10n lang translations", part));
+        Self(match by_name(name, stem).unwrap_or_else(|| by_extension(stem, extension)) {
+            Syntax::Config | Syntax::Quoted | Syntax::Shell if is_template(stem) || translated() => Syntax::Sample,
+            syntax => syntax,
+        })
+    }
+}
+
+fn without_backup_suffix(name: &[u8]) -> &[u8] {
+    let suffixes = ["~", ".bak", ".backup", ".orig", ".old", ".save", ".local", ".tmp", ".j2", ".erb"];
+    suffixes.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes())).unwrap_or(name)
+}
+
+fn is_dependency(dir: &[u8], extension: &[u8]) -> bool {
+    let mut parts = dir.split_str("/");
+    while let Some(part) = parts.next() {
+        match part {
+            // Tools keep what they build from the project in `node_modules/.cache` and its like.
+            b"node_modules" => return parts.next().is_some_and(|next| next == b".pnpm" || !next.starts_with(b".")),
+            b"site-packages" | b"dist-packages" | b"bower_components" | b".pnpm-store" => return true,
+            // People also keep their suppliers' keys and settings in a directory of this name.
+            b"vendor" => {
+                let rest: Vec<_> = parts.collect();
+                let tested = rest.iter().any(|part| part.starts_with(b"test") || listed("examples fixtures", part));
+                return tested || !rest.is_empty() && by_extension(b"", extension) == Syntax::Source;
+            }
+            _ => {}
+        }
+    }
+    false
+}
+
+fn is_template(stem: &[u8]) -> bool {
+    stem.split(|byte| b".-_".contains(byte)).any(|part| listed("example sample schema messages strings", part))
+}
+
+fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
+    Some(match name {
+        b"package-lock.json"
+        | b"npm-shrinkwrap.json"
+        | b"pnpm-lock.yaml"
+        | b"go.sum"
+        | b".terraform.lock.hcl"
+        | b".cargo-checksum.json"
+        | b"packages.lock.json"
+        | b"record"
+        | b".secrets.baseline"
+        | b"tokenizer.json"
+        | b"vocab.json"
+        | b"google-services.json"
+        | b"googleservice-info.plist" => Syntax::Lock,
+        b"wp-config.php" | b"config.php" | b"config.inc.php" | b"settings.php" | b"local_settings.py"
+        | b"settings.py" | b"jenkinsfile" => Syntax::Quoted,
+        b"config" | b"credentials" | b"talosconfig" | b".s3cfg" | b".boto" | b".databrickscfg" | b".gitconfig"
+        | b".dockercfg" | b".pypirc" | b".pgpass" => Syntax::Config,
+        b"makefile" | b"justfile" | b"procfile" | b"containerfile" | b".profile" | b".bash_profile" | b".bashrc"
+        | b".zshrc" | b".zshenv" | b".envrc" | b"crontab" => Syntax::Shell,
+        _ if stem.ends_with(b".secret") && name.ends_with(b".exs") => Syntax::Quoted,
+        _ if name.starts_with(b"dockerfile") => Syntax::Shell,
+        _ if name.starts_with(b"kubeconfig") => Syntax::Config,
+        _ => return None,
+    })
+}
+
+fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
+    match extension {
+        b"yml" | b"yaml" | b"ini" | b"cfg" | b"conf" | b"cnf" | b"properties" | b"env" | b"ovpn" | b"service"
+        | b"secrets" | b"xcconfig" => Syntax::Config,
+        b"json" | b"jsonc" | b"json5" | b"jsonl" | b"toml" | b"xml" | b"config" | b"plist" | b"tf" | b"tfvars"
+        | b"tfstate" | b"hcl" | b"har" | b"gradle" | b"publishsettings" | b"pubxml" | b"csproj" | b"nix" => {
+            Syntax::Quoted
+        }
+        b"sh" | b"bash" | b"zsh" | b"fish" | b"ksh" | b"ps1" | b"bat" | b"cmd" | b"mk" | b"dockerfile" => Syntax::Shell,
+        b"example" | b"sample" | b"template" | b"tmpl" | b"tpl" | b"dist" | b"defaults" | b"schema" | b"po"
+        | b"pot" | b"arb" | b"xlf" | b"resx" | b"ftl" | b"ipynb" | b"snap" => Syntax::Sample,
+        b"lock" | b"lockb" | b"sum" => Syntax::Lock,
+        b"js" | b"mjs" | b"cjs" | b"jsx" | b"ts" | b"mts" | b"cts" | b"tsx" | b"map" | b"vue" | b"svelte"
+        | b"astro" | b"py" | b"pyi" | b"pyx" | b"rs" | b"go" | b"c" | b"h" | b"cc" | b"cpp" | b"cxx" | b"hh"
+        | b"hpp" | b"m" | b"mm" | b"java" | b"kt" | b"kts" | b"scala" | b"groovy" | b"clj" | b"cs" | b"fs" | b"vb"
+        | b"swift" | b"dart" | b"rb" | b"php" | b"pl" | b"pm" | b"lua" | b"r" | b"jl" | b"ex" | b"exs" | b"erl"
+        | b"hs" | b"ml" | b"zig" | b"nim" | b"sol" | b"el" | b"vim" | b"tcl" | b"s" | b"asm" | b"proto"
+        | b"graphql" | b"gql" | b"prisma" | b"sql" | b"html" | b"htm" | b"css" | b"scss" | b"less" | b"svg"
+        | b"flow" | b"coffee" | b"cmake" | b"bzl" | b"d" | b"o" | b"a" | b"so" | b"rlib" | b"rmeta" | b"class"
+        | b"pyc" | b"wasm" => Syntax::Source,
+        _ if stem.is_empty() && extension.ends_with(b"rc") || stem.starts_with(b".env") => Syntax::Config,
+        _ => Syntax::Text,
+    }
+}
+
+/// Whether an emptied file has dotenv syntax, as opposed to `.netrc` or a history.
+pub(crate) fn is_env_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes().to_ascii_lowercase();
+    name.starts_with(b".dev.vars")
+        || name.split(|byte| b".-_~".contains(byte)).any(|part| listed("env envrc flaskenv renviron secrets", part))
+}

@@ -1,0 +1,163 @@
+//! Known values, in every encoding in which a program may write them.
+
+use std::ops::Range;
+
+use base64::Engine as _;
+use base64::prelude::{BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD};
+use bstr::ByteSlice;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+
+use super::texture::{bits, head, is_wordy};
+use super::{inert, placeholder, wide};
+use crate::secret::Secret;
+
+/// A longer value is cut into parts, so that each of its encodings fits a scanner's look-ahead.
+pub(super) const MAX_LEN: usize = 16 << 10;
+/// Masking a value wherever it appears lets a file of guesses test for it, so it must be beyond guessing.
+const MIN_BITS: usize = 40;
+const MIN_ENCODED_LEN: usize = 8;
+
+const URL_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const URL_PATH: &AsciiSet = &URL_PART.remove(b'/');
+const URL_SCRIPT: &AsciiSet = &URL_PART.remove(b'!').remove(b'*').remove(b'\'').remove(b'(').remove(b')');
+
+/// Whether a value may be masked everywhere.
+pub(super) fn is_strong(value: &[u8]) -> bool {
+    value.len() >= 10
+        && bits(value) >= MIN_BITS
+        && !inert::is_stand_in(value)
+        && !placeholder::touches(value, &(0..value.len()))
+}
+
+/// One spelling of a known value.
+#[derive(Clone)]
+pub(super) struct Pattern {
+    bytes: Secret,
+    /// Base64 and hex, which tools break into lines.
+    wraps: bool,
+    pub strong: bool,
+}
+
+/// Every spelling of `value`.
+pub(super) fn patterns(value: &[u8], strong: bool) -> Vec<Pattern> {
+    let mut all = vec![Pattern { bytes: Secret::new(value), wraps: false, strong }];
+    let mut add = |bytes: Vec<u8>, wraps: bool| {
+        let bytes = Secret::new(bytes);
+        if bytes.expose().len() >= MIN_ENCODED_LEN && all.iter().all(|pattern| pattern.bytes != bytes) {
+            all.push(Pattern { bytes, wraps, strong });
+        }
+    };
+    for shift in 0..3 {
+        let shifted = Secret::new([&[0; 2][..shift], value].concat());
+        for alphabet in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
+            // Only the symbols that depend on the value alone, whatever surrounds it.
+            let whole = (shift * 8).div_ceil(6)..(shift + value.len()) * 8 / 6;
+            add(alphabet.encode(shifted.expose()).as_bytes().get(whole).unwrap_or_default().into(), true);
+        }
+    }
+    add(hex::encode(value).into(), true);
+    add(hex::encode_upper(value).into(), true);
+    if let Ok(text) = str::from_utf8(value) {
+        for set in [URL_PART, URL_PATH, URL_SCRIPT] {
+            let encoded = percent_encode(value, set).to_string();
+            add(encoded.replace("%20", "+").into(), false);
+            add(encoded.into(), false);
+        }
+        let quoted = serde_json::Value::from(text).to_string();
+        let json = &quoted[1..quoted.len() - 1];
+        add(json.into(), false);
+        add(json.replace('/', "\\/").into(), false);
+        add(escaped(json, |c| !c.is_ascii()), false);
+        add(escaped(json, |c| "<>&".contains(c)), false);
+        add(text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").into(), false);
+        add(text.encode_utf16().map(|unit| wide::narrow(unit.into())).collect(), false);
+        // Without the last high byte, this matches UTF-16 of either byte order.
+        add(text.encode_utf16().flat_map(u16::to_le_bytes).take(2 * text.encode_utf16().count() - 1).collect(), false);
+    }
+    all
+}
+
+fn escaped(json: &str, wanted: impl Fn(char) -> bool) -> Vec<u8> {
+    let spell = |c: char| match wanted(c) {
+        true => c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect(),
+        false => c.to_string(),
+    };
+    json.chars().map(spell).collect::<String>().into()
+}
+
+fn is_line_break(byte: u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
+impl Pattern {
+    pub fn bytes(&self) -> &[u8] {
+        self.bytes.expose()
+    }
+
+    /// Where to take the five bytes to search for: a part that is rare in text, and a second one in case a line
+    /// break falls into the first. Empty if the pattern is shorter than that.
+    pub fn anchors(&self) -> Vec<usize> {
+        let bytes = head(self.bytes(), 128);
+        let Some(last) = bytes.len().checked_sub(5) else { return Vec::new() };
+        let rare = |&at: &usize| {
+            let part = &bytes[at..at + 5];
+            !is_wordy(part) && part[0] != part[1] && part[2] != part[3]
+        };
+        // Tokens of one provider share their start.
+        let first = (last / 2..=last).find(rare).unwrap_or(last);
+        if self.wraps && first >= 5 { vec![first, first - 5] } else { vec![first] }
+    }
+
+    /// Where the pattern lies, if its byte `offset` is at `at`.
+    pub fn around(&self, text: &[u8], offset: usize, at: usize) -> Option<Range<usize>> {
+        let (before, after) = self.bytes().split_at(offset);
+        let (ahead, matched) = self.follow(after.iter(), text[at..].iter());
+        if matched < after.len() {
+            return None;
+        }
+        let (back, matched) = self.follow(before.iter().rev(), text[..at].iter().rev());
+        (matched == before.len()).then_some(at - back..at + ahead)
+    }
+
+    /// How many bytes of `text` follow `pattern`, and how many of the pattern they cover.
+    fn follow<'a>(&self, pattern: impl Iterator<Item = &'a u8>, text: impl Iterator<Item = &'a u8>) -> (usize, usize) {
+        let mut pattern = pattern.peekable();
+        let (mut taken, mut matched, mut gap) = (0, 0, 0);
+        for byte in text {
+            let Some(&wanted) = pattern.peek() else { break };
+            if byte == wanted {
+                pattern.next();
+                (matched, gap) = (matched + 1, 0);
+            } else if self.wraps && gap < 32 && (is_line_break(*byte) || *byte == b' ') {
+                gap += 1;
+            } else {
+                break;
+            }
+            taken += 1;
+        }
+        (taken, matched)
+    }
+
+    /// The parts of a match that are masked: a wrapped one keeps its line breaks and indentation.
+    pub fn parts(&self, text: &[u8], found: Range<usize>) -> Vec<Range<usize>> {
+        let mut start = found.start;
+        let part = |bytes: &[u8]| {
+            let range = start..start + bytes.len();
+            start = range.end + 1;
+            range
+        };
+        text[found].split(|&byte| self.wraps && (is_line_break(byte) || byte == b' ')).map(part).collect()
+    }
+
+    /// Where the pattern may have begun, at `from` or later, if `text` ends in the middle of it.
+    pub fn unfinished(&self, text: &[u8], from: usize) -> Option<usize> {
+        let from = from.max(text.len().saturating_sub(2 * self.bytes().len()));
+        memchr::memchr_iter(self.bytes()[0], &text[from..]).map(|at| from + at).find(|&at| {
+            let (taken, matched) = self.follow(self.bytes().iter(), text[at..].iter());
+            // A letter or two at the end of a word or a line is chance, and holding it back would stall a prompt.
+            let word_start = !text[..at].last_byte().is_some_and(|byte| byte.is_ascii_alphanumeric());
+            let telling = matched >= 6 || !self.wraps && word_start;
+            at + taken == text.len() && matched < self.bytes().len() && telling
+        })
+    }
+}

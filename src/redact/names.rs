@@ -1,0 +1,96 @@
+//! What the name of a variable, key or flag says about its value.
+
+use super::inert::listed;
+use super::texture::pieces;
+
+/// Every name that `meaning` accepts holds one of these.
+pub(super) const STEMS: [&str; 12] =
+    ["pass", "pwd", "secret", "token", "key", "auth", "creden", "creds", "psk", "_pat", "_pw", "rootpw"];
+
+/// From the most telling name to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Meaning {
+    /// `db_password`, `client_secret`: the value may be a word.
+    Password,
+    /// `api_key`, `access_token`: a credential, though seldom a word.
+    Credential,
+    /// `token`, `auth`, `stripe_key`: a credential if it looks like one.
+    Token,
+    /// `key` alone, which more often names an entry in a table.
+    Key,
+}
+
+/// Before `key` or `token`, these make it a credential.
+const ISSUED: &str = "api access secret private priv auth master encryption signing license licence account client app \
+    application admin service shared preshared subscription consumer deploy bot refresh bearer session security webhook";
+/// Before `key`, `token` or `secret`, these say that it is none.
+const HARMLESS: &str = "public pub publishable site primary foreign cache sort partition row object idempotency index \
+    lookup map group hot short translation message storage bucket project gpg pgp host kms next page prev continuation \
+    pagination sync csrf xsrf cancel cancellation existing pull tls has is use no test1";
+/// Before `pass`, these make it a round of work.
+const ROUNDS: &str = "render first second multi single low high proxy fastcgi uwsgi by compiler must should all test";
+/// After the telling word, these leave its meaning as it is.
+const VARIANTS: &str = "prod production dev development staging stage test live local old new value plain plaintext \
+    text raw data base b hex key admin root user db confirmation primary secondary v";
+/// After the telling word, these say that the value is something about the secret.
+const ABOUT: &str = "id ids name names file filename path dir url uri endpoint host domain type kind length len size count \
+    limit min max hash hashed digest sha md checksum fingerprint thumbprint ref arn field param header prefix suffix label \
+    hint message error policy pattern regex re format mode method alg algorithm provider version env var variable \
+    command cmd class ttl timeout expiry expires expiration lifetime chars str alphabet code store vault address event \
+    identifier guid uuid pair selector usage set map list";
+
+fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
+    let stem = |stem: &str| {
+        let (glued, end) = word.split_at_checked(word.len().checked_sub(stem.len())?)?;
+        end.eq_ignore_ascii_case(stem.as_bytes()).then_some(if glued.is_empty() { before } else { glued })
+    };
+    if ["password", "passwd", "passphrase", "passcode", "pwd"].into_iter().any(|end| stem(end).is_some()) {
+        return (!listed("hashed encrypted forgot reset change show has is use no", before))
+            .then_some(Meaning::Password);
+    }
+    if listed("pass pw dbpass requirepass storepass keypass sshpass rootpw masterauth psk", word) {
+        return (!listed(ROUNDS, before)).then_some(Meaning::Password);
+    }
+    if let Some(before) = stem("secret") {
+        return (!listed(HARMLESS, before)).then_some(Meaning::Password);
+    }
+    if let Some(before) = stem("key").or_else(|| stem("token")) {
+        return match before {
+            _ if listed(HARMLESS, before) || listed("monkey turkey donkey hockey", word) => None,
+            _ if listed("secret", before) => Some(Meaning::Password),
+            _ if listed(ISSUED, before) => Some(Meaning::Credential),
+            b"" if stem("key").is_some() => Some(Meaning::Key),
+            _ => Some(Meaning::Token),
+        };
+    }
+    listed("auth oauth authorization credential credentials creds pat", word).then_some(Meaning::Token)
+}
+
+pub(super) fn meaning(name: &[u8]) -> Option<Meaning> {
+    let mut found = None;
+    let mut before: &[u8] = b"";
+    for word in pieces(name).filter(|piece| piece[0].is_ascii_alphabetic()) {
+        found = match (word_meaning(word, before), found) {
+            (Some(meaning), _) => Some(meaning),
+            (None, None) => None,
+            (None, Some(_)) if listed(ABOUT, word) || listed("key token secret", word) => None,
+            (None, Some(meaning)) if listed(VARIANTS, word) => Some(meaning),
+            (None, Some(Meaning::Key)) => None,
+            (None, Some(_)) => Some(Meaning::Token),
+        };
+        before = word;
+    }
+    found.filter(|_| !is_public(name))
+}
+
+/// Whether the name says that the value is shipped to browsers.
+pub(super) fn is_public(name: &[u8]) -> bool {
+    let has = |words| pieces(name).any(|word| listed(words, word));
+    has("public publishable") && !has("secret password private")
+}
+
+/// Whether the name ends in a word such as `id` or `host`.
+pub(super) fn is_descriptive(name: &[u8]) -> bool {
+    let last = pieces(name).filter(|piece| piece[0].is_ascii_alphabetic()).last().unwrap_or_default();
+    listed(ABOUT, last) || listed("commit revision rev tag region bucket user username email project org tenant", last)
+}

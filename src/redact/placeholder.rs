@@ -1,0 +1,142 @@
+//! Placeholders: letters and digits of the secret's length, none a prefix of another.
+//!
+//! The long form is `REDACTED`, a letter for the length and a tag. Where that leaves the tag too little room,
+//! the short form is `XX`, a character for the length and a tag; at four bytes it is `XQ` and a tag.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use bstr::ByteSlice;
+use regex::bytes::{Match, Regex};
+use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::texture::{head, run, run_back, tail};
+
+const LABEL: &[u8] = b"REDACTED";
+/// No vowels and no `p`, so that a tag never spells a name that a detector reacts to.
+const TAG: &[u8; 48] = b"0123456789bcdfghjklmnqrstvwxzBCDFGHJKLMNQRSTVWXZ";
+const LENGTHS: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
+/// The room that the long form keeps for a hash of the value.
+const MIN_HASH: usize = 6;
+/// From this length on, tags do not collide by chance.
+const ROOMY: usize = 24;
+const MAX_PROBES: u64 = 64;
+
+fn long_marker(len: usize) -> Vec<u8> {
+    // At nine bytes the tag is one digit, which no longer placeholder has in that place.
+    [LABEL, if len == 9 { &[] } else { LENGTHS.get(len..=len).unwrap_or(b"Z") }].concat()
+}
+
+fn short_marker(len: usize) -> Vec<u8> {
+    match len {
+        ..=3 => b"X".into(),
+        4 => b"XQ".into(),
+        _ => vec![b'X', b'X', LENGTHS[len]],
+    }
+}
+
+fn tagged(mut marker: Vec<u8>, len: usize, mut next: impl FnMut() -> u8) -> Box<[u8]> {
+    let symbols = if marker == LABEL { &TAG[..10] } else { TAG };
+    // A tag says nothing more after this many symbols, so a long one is padded.
+    marker.resize_with(len.min(marker.len() + 32), || symbols[usize::from(next()) % symbols.len()]);
+    marker.resize(len, b'X');
+    marker.into()
+}
+
+fn weak(len: usize, seed: u64, probe: u64) -> Box<[u8]> {
+    let long = len >= 12 || len >= 9 && probe < 4;
+    let mut state = xxh3_64_with_seed(&probe.to_le_bytes(), seed ^ len as u64);
+    tagged(if long { long_marker(len) } else { short_marker(len) }, len, || {
+        state = xxh3_64_with_seed(b"", state);
+        state as u8
+    })
+}
+
+/// A placeholder that depends on `len` and `seed` alone.
+pub(crate) fn weak_placeholder(len: usize, seed: u64) -> Box<[u8]> {
+    weak(len, seed, MAX_PROBES)
+}
+
+fn strong(prefix: &[u8], len: usize, hash: &[u8; 32]) -> Box<[u8]> {
+    let fits = |prefix: &[u8]| len > prefix.len() + LABEL.len() + MIN_HASH;
+    let marker = match () {
+        () if fits(prefix) => [prefix, &long_marker(len)].concat(),
+        () if fits(b"") => long_marker(len),
+        () => short_marker(len),
+    };
+    let mut bytes = hash.iter().copied();
+    tagged(marker, len, || bytes.next().unwrap_or(0))
+}
+
+fn is_short(word: &[u8]) -> bool {
+    (4..=LABEL.len() + MIN_HASH).contains(&word.len())
+        && word[0] == b'X'
+        && word.strip_prefix(&*short_marker(word.len())).is_some_and(|tag| tag.iter().all(|byte| TAG.contains(byte)))
+}
+
+/// Where `text` holds a placeholder of eight bytes or more, without the prefix that it keeps. Shorter ones cannot be
+/// told from chance.
+pub(crate) fn placeholders(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    static FORMS: LazyLock<Regex> = LazyLock::new(|| {
+        let tag = TAG.as_bstr();
+        Regex::new(&format!(r"(?-u)REDACTED(?:[a-zZ][{tag}]+|[0-9])\b|\bXX[89a-e][{tag}]+\b"))
+            .expect("a constant pattern")
+    });
+    let whole = |found: &Match| found.as_bytes()[0] != b'X' || is_short(found.as_bytes());
+    FORMS.find_iter(text).filter(whole).map(|found| found.range())
+}
+
+/// Whether `text[range]` holds a placeholder or is part of one.
+pub(super) fn touches(text: &[u8], range: &Range<usize>) -> bool {
+    let symbol = |byte: u8| byte.is_ascii_alphanumeric();
+    let start = range.start - run_back(tail(&text[..range.start], 256), symbol);
+    let end = range.end + run(head(&text[range.end..], LABEL.len()), symbol);
+
+    let padding = range.len() >= 8 && text[range.clone()].iter().all(|&byte| byte == b'X');
+    padding || text[start..end].contains_str(LABEL) || text[range.clone()].split(|&byte| !symbol(byte)).any(is_short)
+}
+
+/// Hands out the placeholders of one file, so that different values never share one.
+#[derive(Clone, Default)]
+pub(super) struct Mint {
+    /// The placeholders with little room for a tag, and for strong ones the hash that each stands for.
+    taken: FxHashMap<Box<[u8]>, Option<[u8; 32]>>,
+    /// For each weak seed, the probes used up.
+    probes: FxHashMap<(u64, usize), u64>,
+}
+
+impl Mint {
+    pub fn weak(&mut self, len: usize, seed: u64) -> Box<[u8]> {
+        let used = self.probes.entry((seed, len)).or_default();
+        let last = *used + MAX_PROBES;
+        loop {
+            let mut placeholder = weak(len, seed, *used);
+            *used += 1;
+            // Thousands of short passwords in one file use up the short form, so its marker gives way to more tag.
+            if *used > last && len > 1 {
+                placeholder[1] = TAG[xxh3_64_with_seed(&used.to_le_bytes(), seed) as usize % TAG.len()];
+            }
+            if len >= ROOMY {
+                return placeholder;
+            }
+            if len < 4 || !self.taken.contains_key(&placeholder) || *used > last + MAX_PROBES {
+                self.taken.insert(placeholder.clone(), None);
+                return placeholder;
+            }
+        }
+    }
+
+    /// `prefix` is a literal of the rule, and `hash` a keyed hash of the value.
+    pub fn strong(&mut self, prefix: &[u8], len: usize, hash: [u8; 32]) -> Box<[u8]> {
+        let mut tag = hash;
+        for _ in 0..MAX_PROBES {
+            let placeholder = strong(prefix, len, &tag);
+            if len >= ROOMY || *self.taken.entry(placeholder.clone()).or_insert(Some(hash)) == Some(hash) {
+                return placeholder;
+            }
+            tag = *blake3::hash(&tag).as_bytes();
+        }
+        strong(prefix, len, &tag)
+    }
+}

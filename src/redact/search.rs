@@ -1,0 +1,258 @@
+//! Runs every detector over one stretch of text.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use super::catalog::RULES;
+use super::found::{self, Form, Found};
+use super::kind::Syntax;
+use super::kubernetes::{self, Secrets};
+use super::literals::Literals;
+use super::texture::{head, is_quote, run};
+use super::{Engine, KNOWN_RULE, assignment, context, names, pem, placeholder, url};
+
+/// No finding starts further than this before the literal that led to it.
+pub(super) const LOOK_BACK: usize = 4096;
+/// The longest match of a custom rule that is sure to be found.
+const CUSTOM_REACH: usize = 8192;
+/// After this many rules have failed in one unbroken run, the rest see only `SHORT_REACH` bytes of it.
+const MAX_TRIES: usize = 16;
+const SHORT_REACH: usize = 512;
+
+/// The detector that a literal belongs to.
+#[derive(Clone, Copy)]
+pub(super) enum Owner {
+    Anchor(u32),
+    Known(u32),
+}
+
+#[derive(Clone, Copy)]
+enum Detector {
+    Rule(usize),
+    Name,
+    Key,
+    Url,
+    Kubernetes,
+}
+
+struct Anchor {
+    literal: &'static [u8],
+    any_case: bool,
+    detector: Detector,
+}
+
+static ANCHORS: LazyLock<Vec<Anchor>> = LazyLock::new(|| {
+    let mut anchors = Vec::new();
+    let mut add = |literal: &'static str, any_case, detector| {
+        anchors.push(Anchor { literal: literal.as_bytes(), any_case, detector })
+    };
+    for (index, rule) in RULES.iter().enumerate() {
+        rule.starts.iter().for_each(|literal| add(literal, rule.any_case, Detector::Rule(index)));
+    }
+    names::STEMS.into_iter().for_each(|stem| add(stem, true, Detector::Name));
+    kubernetes::ANCHORS.into_iter().for_each(|key| add(key, true, Detector::Kubernetes));
+    for marker in [pem::BEGIN, pem::SSH2_BEGIN, pem::PUTTY_BEGIN, pem::ENCODED_BEGIN] {
+        add(marker, false, Detector::Key);
+    }
+    add("://", false, Detector::Url);
+    anchors
+});
+
+/// The literals of the built-in detectors.
+pub(super) static BUILT_IN: LazyLock<Arc<Literals<Owner>>> = LazyLock::new(|| {
+    let mut literals = Literals::new();
+    for (index, anchor) in ANCHORS.iter().enumerate() {
+        literals.add(anchor.literal, Owner::Anchor(index as u32));
+    }
+    Arc::new(literals)
+});
+
+impl Anchor {
+    fn at(&self, text: &[u8], offset: isize, probe: usize) -> Option<Range<usize>> {
+        let start = probe.checked_add_signed(-offset)?;
+        let there = text.get(start..start + self.literal.len())?;
+        let same = there.iter().zip(self.literal).all(|(a, b)| a == b || self.any_case && a.eq_ignore_ascii_case(b));
+        same.then_some(start..start + there.len())
+    }
+}
+
+/// Where the first built-in token format may have begun in `text[from..]`, going by its prefix alone.
+pub(super) fn first_prefix(text: &[u8], from: usize) -> Option<usize> {
+    let mut first = None;
+    BUILT_IN.search(text, from.saturating_sub(1)..text.len(), |owner, offset, probe| {
+        if let Owner::Anchor(index) = owner
+            && let anchor = &ANCHORS[index as usize]
+            && let Detector::Rule(rule) = anchor.detector
+            && let Some(literal) = anchor.at(text, offset, probe).filter(|literal| literal.start >= from)
+            && RULES[rule].may_match(text, &literal, Syntax::Text)
+        {
+            first = first.or(Some(literal.start));
+        }
+    });
+    first
+}
+
+struct Search<'a> {
+    engine: &'a Engine,
+    text: &'a [u8],
+    syntax: Syntax,
+    found: Vec<Found>,
+    /// How far each detector has read. Literals before that are skipped, which keeps the time linear.
+    name_end: usize,
+    rule_end: usize,
+    data_end: usize,
+    run_end: usize,
+    tries: usize,
+    secrets: Option<Secrets>,
+}
+
+impl Search<'_> {
+    fn anchor(&mut self, detector: Detector, literal: Range<usize>) {
+        let (text, syntax) = (self.text, self.syntax);
+        match detector {
+            Detector::Rule(index) if literal.start >= self.rule_end => self.rule(index, literal),
+            _ if syntax == Syntax::Dependency => {}
+            Detector::Name if literal.start >= self.name_end && syntax != Syntax::Lock => {
+                self.name_end = assignment::name_end(text, literal.end);
+                let before = self.found.len();
+                context::find(text, literal.start, self.name_end, syntax, &mut self.found);
+                self.name_end = self.found[before..].last().map_or(self.name_end, |last| last.range.end);
+            }
+            Detector::Key => {
+                self.found.extend(self.engine.key_lines(text, pem::lines(text, literal.start), pem::RULE.into()))
+            }
+            Detector::Url => {
+                let credential = url::credential(text, literal.end, syntax);
+                self.found.extend(credential.map(|range| Found::by_value(text, range, url::RULE)));
+            }
+            Detector::Kubernetes if literal.start >= self.data_end && syntax != Syntax::Source => {
+                for value in self.secrets.get_or_insert_with(|| Secrets::of(text)).values(text, literal) {
+                    self.data_end = value.end;
+                    self.found.push(Found::by_value(text, value, kubernetes::RULE));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn rule(&mut self, index: usize, literal: Range<usize>) {
+        let rule = &RULES[index];
+        if !rule.may_match(self.text, &literal, self.syntax) {
+            return;
+        }
+        if literal.end > self.run_end {
+            self.run_end = literal.end + run(&self.text[literal.end..], |byte| byte > b' ' && !is_quote(byte));
+            self.tries = 0;
+        }
+        let text = if self.tries < MAX_TRIES { self.text } else { head(self.text, literal.end + SHORT_REACH) };
+        match rule.find(text, literal.clone(), self.syntax) {
+            Some(found) => {
+                // A rule that reaches over other text, as that for `curl` does, must not hide tokens in between.
+                if found.range.start <= literal.start {
+                    self.rule_end = found.range.end;
+                }
+                self.found.push(found);
+            }
+            None => self.tries += 1,
+        }
+    }
+}
+
+impl Engine {
+    /// The findings for the lines of one key.
+    pub(super) fn key_lines(&self, text: &[u8], lines: Vec<Range<usize>>, rule: Arc<str>) -> Vec<Found> {
+        if lines.is_empty() {
+            return Vec::new();
+        }
+        let mut whole = blake3::Hasher::new_keyed(&self.rules.key);
+        lines.iter().for_each(|line| _ = whole.update(&text[line.clone()]));
+        let whole = whole.finalize();
+        let line = |(index, line): (usize, _)| {
+            let tag = blake3::keyed_hash(whole.as_bytes(), &(index as u64).to_le_bytes());
+            Found::new(line, rule.clone(), Form::Line(tag.into()))
+        };
+        lines.into_iter().enumerate().map(line).collect()
+    }
+
+    /// What the built-in and trusted rules and the known values find from the literals in `probes`.
+    fn search_trusted(&self, text: &[u8], probes: Range<usize>, syntax: Syntax) -> Vec<Found> {
+        let mut search = Search {
+            engine: self,
+            text,
+            syntax,
+            found: Vec::new(),
+            name_end: 0,
+            rule_end: 0,
+            data_end: 0,
+            run_end: 0,
+            tries: 0,
+            secrets: None,
+        };
+        let mut known = Vec::new();
+        let anchors = &*ANCHORS;
+        self.literals.search(text, probes.clone(), |owner, offset, probe| match owner {
+            Owner::Anchor(index) => {
+                let anchor = &anchors[index as usize];
+                if let Some(literal) = anchor.at(text, offset, probe) {
+                    search.anchor(anchor.detector, literal);
+                }
+            }
+            Owner::Known(index) => {
+                let pattern = &self.known[index as usize];
+                let parts = pattern.around(text, offset as usize, probe).map(|range| pattern.parts(text, range));
+                let form = if pattern.strong { Form::Strong { prefix: 0 } } else { Form::Weak };
+                known.extend(parts.into_iter().flatten().map(|part| Found::new(part, KNOWN_RULE, form)));
+            }
+        });
+        let mut found = search.found;
+        self.rules.trusted.find(head(text, probes.end + CUSTOM_REACH), probes, &mut found);
+        self.drop_harmless(text, &mut found);
+        found.extend(known.into_iter().filter(|one| one.range.len() >= 4));
+        found
+    }
+
+    fn drop_harmless(&self, text: &[u8], found: &mut Vec<Found>) {
+        found.retain(|one| {
+            one.range.len() >= 4 && !placeholder::touches(text, &one.range) && !self.allows(&text[one.range.clone()])
+        });
+    }
+
+    /// Adds to `found` what the literals in `probes` lead to, and leaves it sorted and disjoint.
+    /// `masked` is the end of the last span that the caller has taken out of it.
+    pub(super) fn search(
+        &self,
+        text: &[u8],
+        probes: Range<usize>,
+        syntax: Syntax,
+        masked: usize,
+        found: &mut Vec<Found>,
+    ) {
+        found.extend(self.search_trusted(text, probes.clone(), syntax));
+        found::merge(found);
+        if self.rules.untrusted.is_empty() {
+            return;
+        }
+        let mut blanked = head(text, probes.end + CUSTOM_REACH).to_vec();
+        let end = blanked.len();
+        let ahead = self.search_trusted(text, probes.end..end + LOOK_BACK, syntax);
+        for range in found.iter().chain(&ahead).map(|one| one.range.clone()).chain(std::iter::once(0..masked)) {
+            blanked[range.start.min(end)..range.end.min(end)].fill(0);
+        }
+        let start = probes.start.saturating_sub(1);
+        let mut more = Vec::new();
+        self.rules.untrusted.find(&blanked[start..], probes.start - start..probes.end - start, &mut more);
+        // Only the parts between the blanks, so that no other finding changes its extent or its placeholder.
+        let mut parts = Vec::new();
+        for one in more {
+            let mut at = start + one.range.start;
+            for part in blanked[at..start + one.range.end].split(|&byte| byte == 0) {
+                let form = if part.len() == one.range.len() { one.form } else { Form::Weak };
+                parts.push(Found::new(at..at + part.len(), one.rule.clone(), form));
+                at += part.len() + 1;
+            }
+        }
+        self.drop_harmless(text, &mut parts);
+        found.append(&mut parts);
+        found::merge(found);
+    }
+}

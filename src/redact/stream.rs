@@ -1,0 +1,140 @@
+//! Masks a program's output as it arrives.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+
+use super::found::{self, Form, Found};
+use super::kind::Syntax;
+use super::scanner::Labels;
+use super::texture::{is_base64, is_quote, is_random, run_back};
+use super::{Engine, KNOWN_RULE, known, search};
+use crate::secret::Secret;
+
+/// How much released text is searched again, for a key's first line or a name whose value comes later.
+const HISTORY: usize = 16 << 10;
+/// A line is held back until it is twice this long; then all but this much of it is released.
+const MAX_HELD: usize = 64 << 10;
+/// Stands in for the rest of an unfinished word, to see whether that could become a secret.
+const CONTINUATION: &[u8] = b"q7Zx4Kw9Jv2Hn5Bt8Gm3Lc6Rd1Fy0Ws7Xq4Zk9Vj2Nh5Tb8Mg3Cl6Dr1";
+
+pub(crate) struct Stream {
+    engine: Engine,
+    /// Recent output, as it came. The first `released` bytes have been passed on.
+    text: Vec<u8>,
+    released: usize,
+    /// Whether the last byte passed on was masked.
+    in_secret: bool,
+    alerts: Vec<Arc<str>>,
+}
+
+impl Stream {
+    /// `also` holds values that are masked even if they are weak.
+    pub fn new(engine: &Engine, also: &[Secret]) -> Self {
+        // Line by line, since a terminal changes the line ends.
+        let lines = also.iter().flat_map(|value| value.expose().lines().map(<[u8]>::trim_ascii));
+        let parts = lines.filter(|line| !line.starts_with(b"-----")).flat_map(|line| line.chunks(known::MAX_LEN));
+        let values =
+            also.iter().map(Secret::expose).filter(|value| value.contains(&b'\n') && value.len() <= known::MAX_LEN);
+        let more = parts.flat_map(|part| known::patterns(part, known::is_strong(part)));
+        let encoded = values.flat_map(|value| known::patterns(value, known::is_strong(value)).into_iter().skip(1));
+        let engine = engine.with_patterns(engine.known.iter().cloned().chain(more).chain(encoded).collect());
+        Self { engine, text: Vec::new(), released: 0, in_secret: false, alerts: Vec::new() }
+    }
+
+    /// Appends to `out` the complete lines so far, masked.
+    pub fn push(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
+        for chunk in bytes.chunks(4 * MAX_HELD) {
+            self.text.extend_from_slice(chunk);
+            let line_end = memchr::memrchr2(b'\n', b'\r', chunk).map(|at| self.text.len() - chunk.len() + at + 1);
+            let overflow = (self.text.len() - self.released >= 2 * MAX_HELD).then(|| self.text.len() - MAX_HELD);
+            if let Some(end) = line_end.max(overflow) {
+                self.release(end.min(self.unfinished_known()), out);
+            }
+        }
+    }
+
+    /// For when the program has gone quiet: releases what is held, unless it may be the start of a secret.
+    pub fn idle(&mut self, out: &mut Vec<u8>) {
+        if self.released < self.text.len() {
+            self.release(self.unfinished_word().min(self.unfinished_known()), out);
+        }
+    }
+
+    pub fn finish(&mut self, out: &mut Vec<u8>) {
+        self.release(self.text.len(), out);
+    }
+
+    /// The rule of each secret masked since the last call.
+    pub fn take_alerts(&mut self) -> Vec<Arc<str>> {
+        std::mem::take(&mut self.alerts)
+    }
+
+    fn search(&self, text: &[u8]) -> Vec<Found> {
+        let mut found = Vec::new();
+        self.engine.search(text, 0..text.len(), Syntax::Text, 0, &mut found);
+        for short in self.engine.known.iter().map(known::Pattern::bytes).filter(|bytes| bytes.len() < 5) {
+            found.extend(text.find_iter(short).map(|at| Found::new(at..at + short.len(), KNOWN_RULE, Form::Weak)));
+        }
+        found::merge(&mut found);
+        found
+    }
+
+    fn unfinished_known(&self) -> usize {
+        let starts = self.engine.known.iter().filter_map(|pattern| pattern.unfinished(&self.text, self.released));
+        starts.min().unwrap_or(self.text.len())
+    }
+
+    /// Where the text may end in the start of a secret, or else its end.
+    fn unfinished_word(&self) -> usize {
+        let (text, end) = (&self.text, self.text.len());
+        let word = end - run_back(&text[self.released..], |byte| byte > b' ' && !is_quote(byte));
+        let token = end - run_back(&text[word..], |byte| is_base64(byte) || b"-_.~:!".contains(&byte));
+        let continued = [text, CONTINUATION].concat();
+        let by_context = self.search(&continued).into_iter().find(|one| one.range.end > end).map(|one| one.range.start);
+        let by_prefix = search::first_prefix(&continued, token).filter(|&start| start + 3 <= end);
+        let authority = text[word..].rfind("://").map(|at| word + at + 3).filter(|&at| !text[at..].contains(&b'/'));
+        // Formats with no prefix, and the user's own, show only in how the word looks.
+        let custom = !self.engine.rules.trusted.is_empty() || !self.engine.rules.untrusted.is_empty();
+        let open = text.last().is_some_and(|byte| !b":.!=".contains(byte));
+        let unusual =
+            is_random(&text[token..]) || custom && text[word..].iter().any(|byte| b"_-@0123456789".contains(byte));
+        let by_look = (open && unusual && token < end).then_some(word);
+        [by_context, by_prefix, authority, by_look].into_iter().flatten().min().unwrap_or(end).min(end)
+    }
+
+    /// Passes on the text up to `end`, and on to the end of a secret that lies across it.
+    fn release(&mut self, mut end: usize, out: &mut Vec<u8>) {
+        if end <= self.released {
+            return;
+        }
+        let mut at = self.released;
+        let (mut masked, mut after_line) = (0, false);
+        for mut found in self.search(&self.text) {
+            let (range, is_line) = (found.range.clone(), matches!(found.form, Form::Line(_)));
+            if range.start >= end {
+                break;
+            }
+            if range.end > at {
+                // A key's later lines are not here yet, so each line is hashed by itself.
+                found.form = if is_line { Form::Strong { prefix: 0 } } else { found.form };
+                let span = Labels::new(Path::new("")).span(&self.engine, &self.text, masked, found);
+                let next_line = is_line && after_line && !self.text[masked..range.start].contains_str("BEGIN");
+                if !(next_line || range.start < at && self.in_secret) {
+                    self.alerts.push(span.rule);
+                }
+                out.extend_from_slice(&self.text[at..range.start.max(at)]);
+                out.extend_from_slice(&span.placeholder[at.saturating_sub(range.start)..]);
+                at = range.end;
+            }
+            (masked, after_line) = (range.end, is_line);
+        }
+        end = end.max(at);
+        out.extend_from_slice(&self.text[at..end]);
+        self.in_secret = masked == end;
+        let forgotten = end.saturating_sub(HISTORY);
+        self.text.drain(..forgotten);
+        self.released = end - forgotten;
+    }
+}

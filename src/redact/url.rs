@@ -1,0 +1,65 @@
+//! Credentials in the authority of a URL.
+
+use std::ops::Range;
+
+use bstr::ByteSlice;
+
+use super::inert::{self, listed};
+use super::kind::Syntax;
+use super::texture::{head, is_random, run};
+
+pub(super) const RULE: &str = "url-password";
+
+fn is_reserved_host(host: &[u8]) -> bool {
+    let mut labels = host.split_str(".");
+    !host.contains(&b'.')
+        || host.starts_with(b"127.")
+        || labels.any(|label| listed("example test invalid localhost", label))
+}
+
+/// The password or token of the URL whose `://` ends at `at`.
+pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range<usize>> {
+    let rest = head(&text[at..], 2048);
+    let in_url = |byte: u8| byte > b' ' && !b"\"'`<>\\".contains(&byte);
+    let user = &rest[..run(rest, |byte| in_url(byte) && !b":/?#[".contains(&byte))];
+    if rest.get(user.len()) != Some(&b':') {
+        return token(user).map(|len| at..at + len);
+    }
+    let after = &rest[user.len() + 1..];
+    let after = &after[..run(after, in_url)];
+    let after = &after[..after.find("://").unwrap_or(after.len())];
+    let Some(first) = after.find_byte(b'@') else { return token(user).map(|len| at..at + len) };
+    // A password may hold an `@` of its own; the last one before the path ends it.
+    let authority = &after[..first + run(&after[first..], |byte| !b"/?,".contains(&byte))];
+    // And a `/` after that, which shows in that no host with a dot or a port has come yet.
+    let hostless = authority[first..].find_byteset(b".:").is_none() && !after.contains_str("/@");
+    let authority = if hostless {
+        &after[..after.find_byteset(b"?,").unwrap_or(after.len()).max(authority.len())]
+    } else {
+        authority
+    };
+    let (password, host) = authority.rsplit_once_str("@")?;
+    let host = &host[..run(host, |byte| byte.is_ascii_alphanumeric() || b".-_[${%".contains(&byte))];
+    let digits = run(password, |byte| byte.is_ascii_digit());
+    let is_port = digits <= 5 && password.get(digits).is_some_and(|byte| b"/?#,;".contains(byte)) && digits > 0;
+    let is_path = password.contains(&b'/') && user.contains(&b'.') && !is_random(password);
+    if is_port || is_path || password.is_empty() {
+        return None;
+    }
+    if listed("x-oauth-basic x api_token", password) {
+        return is_random(user).then_some(at..at + user.len());
+    }
+    let setting = matches!(syntax, Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command);
+    let plain = password.iter().all(|&byte| byte.is_ascii_lowercase());
+    let sample = inert::is_toy(password) || syntax != Syntax::Text && plain && is_reserved_host(host);
+    let inert = inert::is_reference(password) || inert::is_stand_in(password) || !setting && sample;
+    let start = at + user.len() + 1;
+    (!inert).then_some(start..start + password.len())
+}
+
+/// The length of the token in `token@host`. Sentry's are public.
+fn token(authority: &[u8]) -> Option<usize> {
+    let (user, host) = authority.rsplit_once_str("@")?;
+    (user.len() >= 20 && is_random(user) && !inert::is_inert(user) && !host.contains_str("sentry"))
+        .then_some(user.len())
+}
