@@ -183,7 +183,8 @@ fn sandbox(facts: &Facts) -> Finding {
         (Step::Proc, _) if failure.errno == EPERM => Finding::fail(
             "masked-proc",
             "parts of /proc are covered, so the kernel allows the sandbox no /proc of its own",
-            "start the container with --security-opt systempaths=unconfined (Docker) or unmask=ALL (Podman)",
+            "start the container with --security-opt systempaths=unconfined (Docker) or unmask=ALL (Podman)\n\
+             `veilfs mount` works without that",
         ),
         _ if denied && settings.apparmor_restricts && settings.profile.is_none() && !settings.container => {
             Finding::fail(

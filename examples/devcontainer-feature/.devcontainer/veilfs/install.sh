@@ -13,6 +13,7 @@ fail() {
 install -m 755 veilfs /usr/local/bin/veilfs
 veilfs --version || fail 'this build of veilfs does not run in the image; use a newer image, or build veilfs on this one'
 
+install -m 755 admin.sh /usr/local/bin/veilfs-admin
 install -D -m 755 entrypoint.sh /usr/local/libexec/veilfs-entrypoint
 install -D -m 755 ready.sh /usr/local/libexec/veilfs-ready
 # The mode of this directory is what keeps the agent's user from the real project and from the state.
