@@ -1,23 +1,33 @@
 //! A live, writable view of a project with the secrets taken out.
 
 mod audit;
+mod backing;
 mod cli;
 mod commands;
 mod error;
+mod explain;
+mod fuse;
 mod git;
+mod mount;
 mod net;
 mod policy;
 mod project;
 mod redact;
+mod review;
 mod sandbox;
+mod sanitize;
 mod secret;
+mod session;
 mod state;
+mod store;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
 mod text;
 mod verify;
+mod view;
 
 #[doc(hidden)]
 pub use cli::main as cli_main;
 pub use error::{Error, Result};
+pub use mount::{Mount, MountOptions};

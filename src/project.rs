@@ -21,7 +21,7 @@ impl Project {
     pub fn open(dir: &Path, policy_file: Option<&Path>, audit_log: Option<&Path>) -> Result<Self> {
         let root = Self::root(dir)?;
         let state = State::of(&root)?;
-        let audit_log = state::resolved(audit_log.unwrap_or(&state.dir().join("audit.jsonl")));
+        let audit_log = state::resolved(audit_log.unwrap_or(&state.audit_log()));
         let mut policy = Policy::load(&root, policy_file, &state)?;
         if let Ok(inside) = audit_log.strip_prefix(&root) {
             policy.paths.hide_own(inside, "*", "the audit log")?;
@@ -30,6 +30,14 @@ impl Project {
             policy.paths.hide_own(inside, "", "the state directory")?;
         }
         Ok(Self { root, policy, state, audit_log })
+    }
+
+    /// Warns of policy keys that wait for `veilfs trust`.
+    pub fn warn_untrusted(&self) {
+        if !self.policy.untrusted.is_empty() {
+            let (keys, file) = (self.policy.untrusted.join(", "), shown(self.root.join(crate::policy::FILE_NAME)));
+            tracing::warn!("ignoring {keys} in {file}; read the file, then run `veilfs trust` in the project");
+        }
     }
 
     /// The canonical path of the project at `dir`.

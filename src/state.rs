@@ -38,6 +38,11 @@ impl State {
         Ok(dir)
     }
 
+    /// Where the audit log is, unless the user names another place.
+    pub fn audit_log(&self) -> PathBuf {
+        self.dir.join("audit.jsonl")
+    }
+
     /// The mirror of the project's tree that holds the agent's own emptied files and `.git` directories.
     pub fn overlay(&self) -> Result<PathBuf> {
         self.subdir("overlay")

@@ -1,12 +1,143 @@
 //! `veilfs review`.
 
+use std::io::{IsTerminal, Write};
+use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use super::shared::{PolicyFlag, ProjectFlag, not_a_view, open_project, outside_only, print};
+use crate::error::{Context, Error, Result};
+use crate::project::Project;
+use crate::review::{self, Decision, Item};
+use crate::sanitize::Sanitizer;
+use crate::text::{count, shown};
 
+/// With no flag, lists what is pending, and on a terminal asks about each. An ITEM is an id, a path or `all`.
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    #[command(flatten)]
+    project: ProjectFlag,
+    #[command(flatten)]
+    policy: PolicyFlag,
+    /// Merge an edit into the real file, or land held commits
+    #[arg(long, value_name = "ITEM", num_args = 1..)]
+    accept: Vec<String>,
+    /// Drop an edit or held commits
+    #[arg(long, value_name = "ITEM", num_args = 1..)]
+    discard: Vec<String>,
+    /// Put values back in the file that they left
+    #[arg(long, value_name = "ITEM", num_args = 1..)]
+    restore: Vec<String>,
+    /// Forget values that left a file, for good; `all` also clears the store of values that it no longer needs
+    #[arg(long, value_name = "ITEM", num_args = 1..)]
+    prune: Vec<String>,
+    /// List without asking
+    #[arg(long, conflicts_with_all = ["accept", "discard", "restore", "prune"])]
+    list: bool,
+    /// List as JSON
+    #[arg(long, conflicts_with_all = ["accept", "discard", "restore", "prune"])]
+    json: bool,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    outside_only("review")?;
+    not_a_view(&args.project.project)?;
+    let project = open_project(&args.project.project, &args.policy, None)?;
+    let sanitizer = Arc::new(Sanitizer::open(&project, true)?);
+    sanitizer.survey(Path::new(""), &|_, _, _| {});
+    let items = review::pending(&project, &sanitizer)?;
+    let flags = [
+        (Decision::Accept, &args.accept),
+        (Decision::Discard, &args.discard),
+        (Decision::Restore, &args.restore),
+        (Decision::Prune, &args.prune),
+    ];
+
+    if flags.iter().any(|(_, words)| !words.is_empty()) {
+        for (item, decision) in chosen(&items, &flags)? {
+            print(item.settle(&project, &sanitizer, decision)?)?;
+        }
+        if args.prune.iter().any(|word| word == "all") {
+            print(format!(
+                "cleared {} that the store no longer needs",
+                count(review::prune_unneeded(&sanitizer)?, "value")
+            ))?;
+        }
+    } else if args.json {
+        print(serde_json::to_string_pretty(&items).context(|| "cannot write JSON")?)?;
+    } else if items.is_empty() {
+        print("Nothing awaits review.")?;
+    } else if !args.list && std::io::stdin().is_terminal() {
+        ask(&project, &sanitizer, &items)?;
+    } else {
+        items.iter().try_for_each(show)?;
+        print("Settle an edit or commits with --accept or --discard, and values with --restore or --prune.")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The items that the flags name, all checked before any is acted on. A name wins over `all`.
+fn chosen<'a>(items: &'a [Item], flags: &[(Decision, &Vec<String>)]) -> Result<Vec<(&'a Item, Decision)>> {
+    let mut words: Vec<(Decision, &String)> =
+        flags.iter().flat_map(|(decision, words)| words.iter().map(|word| (*decision, word))).collect();
+    words.sort_by_key(|(_, word)| *word == "all");
+    let mut chosen: Vec<(&Item, Decision, bool)> = Vec::new();
+    for (decision, word) in words {
+        let all = word == "all";
+        let named: Vec<&Item> =
+            items.iter().filter(|item| item.decisions.contains(&decision) && (all || item.is_named(word))).collect();
+        if named.is_empty() && !all {
+            return Err(Error::usage(format!(
+                "there is nothing called {} to {}; `veilfs review --list` shows what is pending",
+                shown(word),
+                decision.name()
+            )));
+        }
+        for item in named {
+            match chosen.iter().find(|(other, ..)| other.id == item.id) {
+                Some(&(_, earlier, by_all)) if earlier != decision && by_all == all => {
+                    return Err(Error::usage(format!(
+                        "cannot both {} and {} {}",
+                        earlier.name(),
+                        decision.name(),
+                        item.path
+                    )));
+                }
+                Some(_) => {}
+                None => chosen.push((item, decision, all)),
+            }
+        }
+    }
+    Ok(chosen.into_iter().map(|(item, decision, _)| (item, decision)).collect())
+}
+
+fn show(item: &Item) -> Result<()> {
+    print(format!("{}  {}: {}", item.id, item.path, item.summary))?;
+    item.details.iter().try_for_each(|line| print(format!("    {line}")))
+}
+
+fn ask(project: &Project, sanitizer: &Arc<Sanitizer>, items: &[Item]) -> Result<()> {
+    for item in items {
+        show(item)?;
+        let [first, second] =
+            item.decisions.map(|decision| format!("[{}]{}", &decision.name()[..1], &decision.name()[1..]));
+        loop {
+            let mut answer = String::new();
+            let asked = write!(std::io::stderr(), "{first}, {second}, [s]kip or [q]uit? ")
+                .and_then(|()| std::io::stdin().read_line(&mut answer));
+            let ended = asked.context(|| "cannot read the answer")? == 0;
+            let answer = answer.trim().to_lowercase();
+            if ended || (!answer.is_empty() && "quit".starts_with(&answer)) {
+                return Ok(());
+            }
+            if "skip".starts_with(&answer) {
+                break;
+            }
+            if let Some(&decision) = item.decisions.iter().find(|decision| decision.name().starts_with(&answer)) {
+                print(item.settle(project, sanitizer, decision)?)?;
+                break;
+            }
+        }
+    }
+    Ok(())
 }

@@ -3,10 +3,8 @@
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result};
-use crate::policy::FILE_NAME;
+use crate::error::{Context, Error, Result};
 use crate::project::Project;
-use crate::text::shown;
 
 #[derive(clap::Args)]
 pub(super) struct PolicyFlag {
@@ -32,13 +30,7 @@ pub(super) struct ProjectFlag {
 /// Opens the project, and warns of policy keys that wait for `veilfs trust`.
 pub(super) fn open_project(dir: &Path, policy: &PolicyFlag, log: Option<&LogFlag>) -> Result<Project> {
     let project = Project::open(dir, policy.policy.as_deref(), log.and_then(|log| log.audit_log.as_deref()))?;
-    if !project.policy.untrusted.is_empty() {
-        tracing::warn!(
-            "ignoring {} in {}; read the file, then run `veilfs trust` in the project",
-            project.policy.untrusted.join(", "),
-            shown(project.root.join(FILE_NAME)),
-        );
-    }
+    project.warn_untrusted();
     Ok(project)
 }
 
@@ -47,5 +39,23 @@ pub(super) fn print(line: impl std::fmt::Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{line}") {
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context(|| "cannot write to standard output"),
+    }
+}
+
+/// Refuses a command that needs the real project or its state, where a sandbox has neither.
+pub(super) fn outside_only(command: &str) -> Result<()> {
+    match crate::sandbox::is_inside() {
+        true => Err(Error::usage(format!("`veilfs {command}` is for the user, outside the sandbox"))),
+        false => Ok(()),
+    }
+}
+
+/// Refuses a view as the project of a command that makes the user's decisions.
+pub(super) fn not_a_view(dir: &Path) -> Result<()> {
+    match crate::fuse::mountpoint::view_around(&crate::state::resolved(dir))? {
+        Some((at, _)) => {
+            Err(Error::usage(format!("{} is a view; the user runs this in the real project", crate::text::shown(at))))
+        }
+        None => Ok(()),
     }
 }

@@ -2,11 +2,36 @@
 
 use std::process::ExitCode;
 
-use crate::error::{Error, Result};
+use super::shared::{ProjectFlag, not_a_view, outside_only, print};
+use crate::error::Result;
+use crate::policy::{FILE_NAME, trust};
+use crate::project::Project;
+use crate::state::State;
+use crate::text::shown;
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    #[command(flatten)]
+    project: ProjectFlag,
+    /// Withdraw the trust
+    #[arg(long)]
+    revoke: bool,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    outside_only("trust")?;
+    not_a_view(&args.project.project)?;
+    let root = Project::root(&args.project.project)?;
+    let (state, file) = (State::of(&root)?, shown(root.join(FILE_NAME)));
+    if args.revoke {
+        trust::revoke(&state)?;
+        return print(format!("{file} can now only tighten protection")).map(|()| ExitCode::SUCCESS);
+    }
+    match trust::grant(&root, &state)?[..] {
+        [] => print(format!("trusted {file}; nothing in it loosens protection"))?,
+        ref keys => {
+            print(format!("trusted {file} as it is now; from the next start, these apply: {}", keys.join(", ")))?
+        }
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,12 +1,45 @@
 //! `veilfs unmount`.
 
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::fuse::mountpoint;
+use crate::mount::messages_file;
+use crate::state::{self, State};
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    mountpoint: PathBuf,
+    /// Detach the view even if it is in use; it ends when the last process leaves it
+    #[arg(long)]
+    lazy: bool,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    let at = state::resolved(&args.mountpoint);
+    let view = mountpoint::view_around(&at)?;
+    mountpoint::unmount(&args.mountpoint, args.lazy)?;
+    if let Some((_, project)) = view.filter(|_| !args.lazy) {
+        wait_for_daemon(&messages_file(&State::of(&project)?, &at));
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Returns when the last commits have landed and the log is complete, and passes on the daemon's warnings.
+/// Another user's daemon keeps its file elsewhere, and is not waited for.
+fn wait_for_daemon(messages: &Path) {
+    let Ok(file) = std::fs::File::open(messages) else { return };
+    // The view may live on in another mount namespace, such as a container's.
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
+    while file.try_lock().is_err() {
+        if std::time::Instant::now() > deadline {
+            return tracing::warn!(
+                "the daemon is still running: a container or another namespace may be using the view"
+            );
+        }
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    let _ = std::io::stderr().write_all(&std::fs::read(messages).unwrap_or_default());
 }

@@ -158,7 +158,11 @@ impl Shop {
         let program = shop.dir.join("bin/veilfs");
         fs::write(&program, "").unwrap();
         rustix::mount::mount_bind(env!("CARGO_BIN_EXE_veilfs"), &program).unwrap();
-        fs::write(shop.home.join(".gitconfig"), "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n").unwrap();
+        fs::write(
+            shop.home.join(".gitconfig"),
+            "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n",
+        )
+        .unwrap();
         shop.write(".env", format!("STRIPE_KEY={}\nDEBUG=false\n", env_key()));
         shop.write(".env.example", "STRIPE_KEY=\nDEBUG=true\n");
         shop.write("app.yml", app_yml());
@@ -182,7 +186,11 @@ impl Shop {
             return;
         }
         // A private device node, since the machine's own may be root's alone.
-        self.shell(&self.dir, "mkdir dev && mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse").ok();
+        self.shell(
+            &self.dir,
+            "mkdir dev && mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse",
+        )
+        .ok();
         self.shell(&self.dir, &format!("chown {NOBODY}:{NOBODY} . && chown -hR {NOBODY}:{NOBODY} home shop safe")).ok();
         self.user = Some(NOBODY);
     }
@@ -247,7 +255,8 @@ impl Shop {
 
     #[track_caller]
     pub fn mount_with(&self, flags: &[&str]) {
-        Ran::of(self.command("veilfs").args(["mount", "--background"]).args(flags).arg(&self.real).arg(&self.view)).ok();
+        Ran::of(self.command("veilfs").args(["mount", "--background"]).args(flags).arg(&self.real).arg(&self.view))
+            .ok();
     }
 
     #[track_caller]

@@ -1,0 +1,126 @@
+//! The verdict for one path, in words.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+use serde::Serialize;
+
+use crate::backing::{Io, present};
+use crate::policy::Policy;
+use crate::policy::git::Mode;
+use crate::policy::paths::{Cover, Rule};
+use crate::sanitize::{Masking, Sanitizer, Subject, is_git_path};
+use crate::text::{count, shown};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reader {
+    User,
+    /// Gets the same answer for a hidden path whether or not it exists.
+    Agent,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Explanation {
+    path: String,
+    /// `hidden`, `emptied`, `masked`, `shadowed`, `unscanned`, `unreadable` or `visible`.
+    verdict: &'static str,
+    rule: Option<String>,
+    /// The policy file and line of the rule.
+    source: Option<String>,
+    /// The rule that makes the path read-only, and its place.
+    read_only: Option<String>,
+    /// How many masked spans each rule has found.
+    spans: BTreeMap<String, usize>,
+    #[serde(skip)]
+    meaning: String,
+}
+
+pub(crate) fn explain(sanitizer: &Sanitizer, policy: &Policy, path: &Path, reader: Reader) -> Explanation {
+    let mut stat = present(sanitizer.tree().stat(path)).ok().flatten();
+    let by_name = |is_dir| sanitizer.paths().verdict(path, is_dir);
+    let mut verdict = stat.map_or_else(|| sanitizer.verdict(path, false), |stat| sanitizer.protected.of(path, &stat));
+    if stat.is_none() || (reader == Reader::Agent && verdict.cover == Cover::Hidden) {
+        stat = None;
+        verdict = [by_name(true), by_name(false)].into_iter().max_by_key(|verdict| verdict.cover).unwrap_or_default();
+    }
+    let place = |rule: &Arc<Rule>| format!("`{}` ({})", shown(&rule.pattern), rule.source);
+    let mut spans = BTreeMap::new();
+    let mut rule = verdict.rule.clone();
+    let (name, meaning) = match verdict.cover {
+        Cover::Hidden => ("hidden", "It is not listed, and cannot be read or created.".into()),
+        _ if is_git_path(path) && policy.git.mode == Mode::Hidden => {
+            ("hidden", "The policy has [git] mode = \"hidden\".".into())
+        }
+        _ if is_git_path(path) => {
+            ("shadowed", "The real .git is never shown. Git works on a copy of it without secrets.".into())
+        }
+        Cover::Emptied => {
+            let starts = if sanitizer.env_keys && crate::redact::is_env_file(path) {
+                "with its secret values masked"
+            } else {
+                "empty"
+            };
+            (
+                "emptied",
+                format!(
+                    "It starts {starts}. Edits go to a private copy; the real file changes only through `veilfs review`."
+                ),
+            )
+        }
+        Cover::Visible if verdict.unscanned.is_some() => {
+            rule.clone_from(&verdict.unscanned);
+            ("unscanned", "It is shown as it is, secrets and all.".into())
+        }
+        Cover::Visible if !sanitizer.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
+        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| masked_by(sanitizer, path)) {
+            Some(Err(errno)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {errno}.")),
+            Some(Ok(found)) if !found.is_empty() => {
+                spans = found;
+                ("masked", "Each secret reads as a placeholder. Leave one intact in this file, and saving keeps the real value.".into())
+            }
+            Some(Ok(_)) => ("visible", "No secret is found in it.".into()),
+            None if stat.is_none() => ("visible", "Nothing is there now.".into()),
+            None => ("visible", String::new()),
+        },
+    };
+    Explanation {
+        path: shown(if path.as_os_str().is_empty() { Path::new(".") } else { path }),
+        verdict: name,
+        rule: rule.as_ref().map(|rule| shown(&rule.pattern)).or_else(|| spans.keys().next().cloned()),
+        source: rule.map(|rule| rule.source.clone()),
+        read_only: verdict.read_only.as_ref().map(place),
+        spans,
+        meaning,
+    }
+}
+
+fn masked_by(sanitizer: &Sanitizer, path: &Path) -> Io<BTreeMap<String, usize>> {
+    let file = sanitizer.tree().file(path, OFlags::RDONLY)?;
+    let mut masking = Masking::default();
+    masking.refresh(
+        &Subject { sanitizer, path, file: &file, scanned: true, patient: true },
+        &crate::backing::Stat::of(&file)?,
+    )?;
+    let mut rules = BTreeMap::new();
+    masking.spans().iter().for_each(|span| *rules.entry(shown(&*span.rule)).or_default() += 1);
+    Ok(rules)
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.path, self.verdict)?;
+        if let (Some(rule), Some(source)) = (&self.rule, &self.source) {
+            write!(f, "\n  rule: `{rule}` ({source})")?;
+        }
+        for (rule, spans) in &self.spans {
+            write!(f, "\n  rule: {rule} ({})", count(*spans, "span"))?;
+        }
+        if let Some(rule) = &self.read_only {
+            write!(f, "\n  read-only: {rule}")?;
+        }
+        if self.meaning.is_empty() { Ok(()) } else { write!(f, "\n  {}", self.meaning) }
+    }
+}

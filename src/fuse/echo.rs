@@ -1,0 +1,136 @@
+//! The daemon's own calls on its mount: echoes of outside changes, and the walk that warms the caches.
+//!
+//! Dropping a cache raises no inotify event. So each outside change is made once more through the mount, where the
+//! kernel reports it to watchers and the adapter, which knows the thread, lets it change nothing.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
+
+use crate::backing::{self, Io, Stat, Tree};
+use crate::sys::thread::spawn_without_descriptors;
+use crate::view::{Echo, Happened};
+
+const QUEUE: usize = 16 << 10;
+
+/// The kernel keeps about 1 KB for each file that it knows, so a huge tree is warmed only in part.
+const WARM_ENTRIES: usize = 100_000;
+
+/// The node that stands for a removed file while its removal is echoed.
+pub(super) const STAND_IN: u64 = 1 << 62 | 1 << 61;
+
+#[derive(Default)]
+pub(super) struct Echoes {
+    thread: AtomicU32,
+    current: Mutex<Option<Echo>>,
+    answered: AtomicBool,
+    /// The connection is closed, so its device number may go to another mount.
+    pub ended: AtomicBool,
+}
+
+impl Echoes {
+    pub fn is_own(&self, pid: u32) -> bool {
+        let is_own = pid != 0 && pid == self.thread.load(Ordering::Relaxed);
+        if is_own {
+            self.answered.store(true, Ordering::Release);
+        }
+        is_own
+    }
+
+    /// What is being echoed about this name.
+    pub fn about(&self, parent: u64, name: &OsStr) -> Option<(Happened, FileType)> {
+        let current = self.current.lock();
+        current
+            .as_ref()
+            .filter(|echo| echo.parent == parent && echo.path.file_name() == Some(name))
+            .map(|echo| (echo.what, echo.kind))
+    }
+
+    pub fn start(self: &Arc<Self>, root: PathBuf) -> std::io::Result<SyncSender<Echo>> {
+        let (queue, echoes) = sync_channel::<Echo>(QUEUE);
+        let this = self.clone();
+        spawn_without_descriptors("echo", move || {
+            this.thread.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::Relaxed);
+            // Only a mount that has passed this thread's request to this daemon is known to be its own.
+            let answered = |root: &Root| fs::statvfs(&root.path).is_ok() && this.answered.load(Ordering::Acquire);
+            let Some(root) = Root::find(root).ok().filter(answered) else { return };
+            for echo in echoes {
+                *this.current.lock() = Some(echo.clone());
+                let _ = root.open(&this).and_then(|view| repeat(&view, &echo));
+            }
+        })?;
+        Ok(queue)
+    }
+
+    /// Lists the tree through the mount in the background, so that the agent's first `git status` finds it cached.
+    pub fn warm_up(self: &Arc<Self>, root: PathBuf) -> std::io::Result<()> {
+        let this = self.clone();
+        spawn_without_descriptors("warm-up", move || {
+            let Ok(root) = Root::find(root) else { return };
+            let mut dirs = std::collections::VecDeque::from([PathBuf::new()]);
+            let mut seen = 0;
+            while let Some(dir) = dirs.pop_front().filter(|_| seen < WARM_ENTRIES) {
+                // Opened anew each time, so that the mount is never busy for long.
+                let Ok(view) = root.open(&this) else { return };
+                let entries = view.open_dir(&dir).and_then(backing::list).unwrap_or_default();
+                seen += entries.len();
+                dirs.extend(
+                    entries.iter().filter(|entry| entry.kind == FileType::Directory).map(|entry| dir.join(&entry.name)),
+                );
+            }
+        })
+    }
+}
+
+/// The way to this daemon's own mount.
+struct Root {
+    path: PathBuf,
+    device: u64,
+}
+
+impl Root {
+    fn find(path: PathBuf) -> Io<Self> {
+        Ok(Self { device: Tree::at(&path)?.stat(Path::new(""))?.id.dev, path })
+    }
+
+    /// Once the view is unmounted, the path leads to something else, where an echo would be a real change.
+    fn open(&self, echoes: &Echoes) -> Io<Tree> {
+        let view = Tree::at(&self.path)?;
+        let is_ours = view.stat(Path::new(""))?.id.dev == self.device && !echoes.ended.load(Ordering::Acquire);
+        if is_ours { Ok(view) } else { Err(backing::Errno::NODEV) }
+    }
+}
+
+fn repeat(view: &Tree, echo: &Echo) -> Io<()> {
+    let (dir, name) = view.parent(&echo.path)?;
+    let omit = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+    let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+    // The kernel reports a new mtime alone as a write, and both times as a change of attributes.
+    let touch = |last_access| {
+        fs::utimensat(&dir, name, &Timestamps { last_access, last_modification: now }, AtFlags::SYMLINK_NOFOLLOW)
+    };
+    match (echo.what, echo.kind) {
+        (Happened::Created, kind) => match kind {
+            FileType::Directory => fs::mkdirat(&dir, name, Mode::RWXU),
+            FileType::Symlink => fs::symlinkat(".", &dir, name),
+            _ => fs::mknodat(&dir, name, kind, Mode::RUSR, 0),
+        }
+        .or_else(|_| touch(now)),
+        (Happened::Removed, FileType::Directory) => fs::unlinkat(&dir, name, AtFlags::REMOVEDIR),
+        (Happened::Removed, _) => fs::unlinkat(&dir, name, AtFlags::empty()),
+        (Happened::Touched, _) => touch(now),
+        (Happened::Written, _) => {
+            touch(omit)?;
+            // For IN_CLOSE_WRITE. A program cannot be started while it is open for writing, so programs go without.
+            if Stat::at(&dir, name)?.mode & (libc::S_IFMT | 0o111) == libc::S_IFREG {
+                fs::openat(&dir, name, OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK, Mode::empty())?;
+            }
+            Ok(())
+        }
+    }
+}

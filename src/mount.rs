@@ -1,0 +1,129 @@
+//! A view mounted at a directory: the library's way in, and what `veilfs mount` runs.
+
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Context, Result};
+use crate::fuse::mountpoint;
+use crate::project::Project;
+use crate::session::{Options, Outcome, Session};
+use crate::state::State;
+use crate::text::shown;
+
+/// How long processes that still use a detached view get to finish.
+const LAST_WRITES: Duration = Duration::from_secs(2);
+
+/// How to mount a view. The default protects a project as `veilfs mount` does with no flags.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct MountOptions {
+    /// Refuse every change.
+    pub read_only: bool,
+    /// Hide and empty files, but mask nothing in the others.
+    pub no_redact: bool,
+    /// Let other users enter the view.
+    pub allow_other: bool,
+    /// A trusted policy file, in place of the project's `veilfs.toml`.
+    pub policy: Option<PathBuf>,
+    /// The audit log, in place of the one in the project's state directory.
+    pub audit_log: Option<PathBuf>,
+}
+
+#[derive(Default)]
+struct Ended(Mutex<bool>, Condvar);
+
+/// A mounted view, served by threads of this process. Dropping it unmounts it.
+///
+/// The view follows changes that other processes make to the project. This process should change the project
+/// through the view.
+pub struct Mount {
+    session: Session,
+    at: PathBuf,
+    ended: Arc<Ended>,
+    outcome: Mutex<Option<Outcome>>,
+    /// Locked until the session has finished, so that `veilfs unmount` can wait for that.
+    messages: File,
+}
+
+impl Mount {
+    /// Mounts the view of `project` at the empty directory `at`, and returns when it is ready.
+    pub fn new(project: impl AsRef<Path>, at: impl AsRef<Path>, options: &MountOptions) -> Result<Self> {
+        let project = Project::open(project.as_ref(), options.policy.as_deref(), options.audit_log.as_deref())?;
+        project.warn_untrusted();
+        let at = mountpoint::prepare(at.as_ref(), &project.root)?;
+        project.state.subdir("mounts")?;
+        let path = messages_file(&project.state, &at);
+        let open = || {
+            let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
+            file.lock_shared()?;
+            file.set_len(0).map(|()| file)
+        };
+        let messages = open().context(|| format!("cannot open {}", shown(&path)))?;
+
+        let MountOptions { read_only, no_redact, allow_other, .. } = *options;
+        let session = Session::start(&project, Options { read_only, no_redact, allow_other, ..Options::default() })?;
+        let ended = Arc::new(Ended::default());
+        let signal = ended.clone();
+        let mounted = session.mount(&at, move || {
+            *signal.0.lock() = true;
+            signal.1.notify_all();
+        });
+        if let Err(error) = mounted {
+            session.finish();
+            return Err(error);
+        }
+        Ok(Self { session, at, ended, outcome: Mutex::default(), messages })
+    }
+
+    /// One line on what is protected and where the audit log is.
+    pub fn summary(&self) -> String {
+        format!("{}: {}; audit log: {}", shown(&self.at), self.session.summary(), shown(self.session.log().path()))
+    }
+
+    /// Waits until the view has been unmounted, by another thread or another process.
+    pub fn wait(&self) {
+        self.ended.1.wait_while(&mut self.ended.0.lock(), |ended| !*ended);
+    }
+
+    /// Unmounts the view, even if it is in use, and lands the agent's last commits.
+    pub fn unmount(&self) -> Result<()> {
+        self.finish().map(drop)
+    }
+
+    pub(crate) fn finish(&self) -> Result<Outcome> {
+        let mut outcome = self.outcome.lock();
+        let mut detached = Ok(());
+        if outcome.is_none() && !*self.ended.0.lock() {
+            if mountpoint::view_around(&self.at)?.is_some_and(|(at, _)| at == self.at) {
+                detached = mountpoint::unmount(&self.at, true).map(drop);
+            }
+            self.ended.1.wait_while_for(&mut self.ended.0.lock(), |ended| !*ended, LAST_WRITES);
+        }
+        let outcome = *outcome.get_or_insert_with(|| self.session.finish());
+        detached.map(|()| outcome)
+    }
+
+    /// Where a daemon with no terminal writes its warnings.
+    pub(crate) fn messages(&self) -> &File {
+        &self.messages
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        if let Err(error) = self.unmount() {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+/// The file that the daemon of the view at `at` keeps locked, and writes its warnings to when it has no terminal.
+pub(crate) fn messages_file(state: &State, at: &Path) -> PathBuf {
+    state.dir().join("mounts").join(format!("{}.log", &blake3::hash(at.as_os_str().as_bytes()).to_hex()[..16]))
+}

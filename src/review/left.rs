@@ -1,0 +1,271 @@
+//! Stored values that are no longer in their file.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bstr::ByteSlice;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{Decision, Item, Subject, displayed, short_id};
+use crate::backing::{Io, present};
+use crate::error::{Context, Result};
+use crate::policy::paths::Cover;
+use crate::redact::Span;
+use crate::sanitize::Sanitizer;
+use crate::secret::Secret;
+use crate::store::{Key, Value};
+use crate::text::{count, shown};
+
+/// The values of a larger file are taken to be still in it.
+const LIMIT: u64 = 256 << 20;
+
+const MOST_DETAILS: usize = 20;
+
+/// The values that have left one file.
+pub(super) struct Left {
+    path: PathBuf,
+    values: Vec<Arc<Value>>,
+}
+
+/// A stored value and the paths that may hold it.
+struct Holding {
+    value: Arc<Value>,
+    paths: Vec<PathBuf>,
+    /// A file whose other names are not known holds it too.
+    linked: bool,
+}
+
+fn holdings(sanitizer: &Sanitizer) -> Result<Vec<Holding>> {
+    let contents = sanitizer.store.current().context(|| "cannot read the store")?;
+    let mut all: BTreeMap<u64, Holding> = BTreeMap::new();
+    for (key, record) in &contents.files {
+        for value in contents.resolve(&record.rights) {
+            let holding = all.entry(value.id).or_insert(Holding { value, paths: Vec::new(), linked: false });
+            match key {
+                Key::Path(path) => holding.paths.push(path.clone()),
+                Key::Inode(_) => holding.linked = true,
+            }
+        }
+    }
+    Ok(all.into_values().collect())
+}
+
+/// Each file is read once.
+struct Files<'a, T> {
+    sanitizer: &'a Sanitizer,
+    read: FxHashMap<PathBuf, Io<Option<T>>>,
+}
+
+impl<'a, T> Files<'a, T> {
+    fn new(sanitizer: &'a Sanitizer) -> Self {
+        Self { sanitizer, read: FxHashMap::default() }
+    }
+
+    fn get(&mut self, path: &Path, digest: impl FnOnce(&[u8]) -> T) -> &Io<Option<T>> {
+        let tree = self.sanitizer.tree();
+        self.read.entry(path.to_owned()).or_insert_with(|| match present(tree.stat(path))? {
+            Some(stat) if stat.is_file() => Ok(Some(digest(Secret::new(tree.read(path, LIMIT)?).expose()))),
+            _ => Ok(None),
+        })
+    }
+}
+
+fn bytes_of<'a>(content: &'a [u8], span: &Span) -> &'a [u8] {
+    &content[span.start as usize..span.end() as usize]
+}
+
+pub(super) fn pending(sanitizer: &Sanitizer) -> Result<Vec<Item>> {
+    let mut files = Files::new(sanitizer);
+    let mut by_path: BTreeMap<PathBuf, Vec<Arc<Value>>> = BTreeMap::new();
+    for Holding { value, mut paths, .. } in holdings(sanitizer)? {
+        // The values in a private copy are the agent's own.
+        if value.quiet || sanitizer.verdict(&value.origin, false).cover != Cover::Visible {
+            continue;
+        }
+        paths.sort_by_key(|path| (*path != value.origin, path.clone()));
+        let (mut existing, mut found) = (None, false);
+        for path in &paths {
+            // A weak value may stand in the file by chance, so only a masked occurrence counts.
+            let masked = |content: &[u8]| match sanitizer.masks && sanitizer.verdict(path, false).unscanned.is_none() {
+                true => {
+                    sanitizer.spans(path, content).iter().map(|span| Secret::new(bytes_of(content, span))).collect()
+                }
+                false => vec![Secret::new(content)],
+            };
+            match files.get(path, masked) {
+                Ok(None) => {}
+                Ok(Some::<Vec<Secret>>(masked)) => {
+                    found |= masked.iter().any(|span| span.expose().contains_str(value.secret.expose()));
+                    existing = existing.or(Some(path));
+                }
+                Err(_) => found = true,
+            }
+        }
+        if !found {
+            by_path.entry(existing.unwrap_or(&value.origin).clone()).or_default().push(value);
+        }
+    }
+    Ok(by_path.into_iter().map(|(path, values)| item(sanitizer, Left::new(sanitizer, path, values))).collect())
+}
+
+fn item(sanitizer: &Sanitizer, left: Left) -> Item {
+    let describe = |value: &Arc<Value>| {
+        let text = text_of(sanitizer, value);
+        let line = text.lines().find(|line| line.contains_str(&value.placeholder)).unwrap_or(&value.placeholder);
+        let at = line.find(&value.placeholder).unwrap_or(0);
+        let near = &line[at.saturating_sub(60)..line.len().min(at + 60)];
+        format!(
+            "- {} ({}, stored {})",
+            displayed(sanitizer, near.trim_ascii()),
+            shown(&*value.rule),
+            value.time.strftime("%F %R UTC")
+        )
+    };
+    let mut details: Vec<String> = left.values.iter().take(MOST_DETAILS).map(describe).collect();
+    details
+        .extend((left.values.len() > MOST_DETAILS).then(|| format!("and {} more", left.values.len() - MOST_DETAILS)));
+    Item {
+        id: short_id(left.values.iter().fold(0, |all, value| all ^ value.id)),
+        kind: "value",
+        path: shown(&left.path),
+        summary: format!("{} left the file", count(left.values.len(), "value")),
+        details,
+        decisions: [Decision::Restore, Decision::Prune],
+        subject: Subject::Left(left),
+    }
+}
+
+fn text_of(sanitizer: &Sanitizer, value: &Value) -> Vec<u8> {
+    sanitizer.store.cached().texts.get(&value.text).cloned().unwrap_or_else(|| [&value.placeholder[..], b"\n"].concat())
+}
+
+impl Left {
+    /// Keeps the values in the order in which they were stored and stood, each secret in each place once.
+    fn new(sanitizer: &Sanitizer, path: PathBuf, mut values: Vec<Arc<Value>>) -> Self {
+        let mut first_stored: FxHashMap<u64, jiff::Timestamp> = FxHashMap::default();
+        for value in &values {
+            first_stored.entry(value.text).and_modify(|time| *time = value.time.min(*time)).or_insert(value.time);
+        }
+        values.sort_by_cached_key(|value| {
+            (first_stored[&value.text], value.text, text_of(sanitizer, value).find(&value.placeholder))
+        });
+        Self { path, values }
+    }
+
+    /// Puts each value back where it was, as nearly as the file still allows.
+    pub fn restore(&self, sanitizer: &Sanitizer) -> Result<String> {
+        let (tree, fail) = (sanitizer.tree(), || format!("cannot restore {}", shown(&self.path)));
+        let _lock = sanitizer.store.edit_lock().context(fail)?;
+        let stat = present(tree.stat(&self.path)).context(fail)?;
+        let mut content = present(tree.read(&self.path, LIMIT)).context(fail)?.unwrap_or_default();
+        let contents = sanitizer.store.current().context(fail)?;
+        let record = contents.files.get(&self.path.as_path().into()).cloned().unwrap_or_default();
+        let rights = contents.resolve(&record.rights);
+        drop(contents);
+
+        let mut placed: FxHashSet<u64> = FxHashSet::default();
+        let latest_whole = self.values.iter().rev().find(|value| value.whole);
+        if let Some(latest) = latest_whole.filter(|_| content.trim_ascii().is_empty()) {
+            content = real_text(&text_of(sanitizer, latest), latest, &rights);
+            placed.extend(
+                self.values.iter().filter(|value| content.contains_str(value.secret.expose())).map(|value| value.id),
+            );
+        }
+        for value in self.values.iter().filter(|value| !placed.contains(&value.id)) {
+            let text = text_of(sanitizer, value);
+            content = put_back(&content, value, &text, &real_text(&text, value, &rights));
+        }
+        let mode = stat.map(|stat| stat.permissions()).or(record.holder.map(|(_, mode)| mode)).unwrap_or(0o600);
+        tree.replace(&self.path, Secret::new(content).expose(), mode).context(fail)?;
+        Ok(format!("restored {} to {}", count(self.values.len(), "value"), shown(&self.path)))
+    }
+
+    pub fn prune(&self, sanitizer: &Sanitizer) -> Result<String> {
+        let ids: FxHashSet<u64> = self.values.iter().map(|value| value.id).collect();
+        let (linked, free): (Vec<Holding>, Vec<Holding>) =
+            holdings(sanitizer)?.into_iter().filter(|held| ids.contains(&held.value.id)).partition(|held| held.linked);
+        // Under another name, a file may still hold such a value with nothing else to mask it.
+        let quiet = |held: &Holding| Arc::new(Value { quiet: true, ..Value::clone(&held.value) });
+        let fail = || "cannot write to the store";
+        sanitizer.store.update(|_, batch| linked.iter().for_each(|held| batch.value(quiet(held)))).context(fail)?;
+        sanitizer.store.forget(&free.iter().map(|held| held.value.id).collect()).context(fail)?;
+        Ok(format!("forgot {} of {}", count(ids.len(), "value"), shown(&self.path)))
+    }
+}
+
+/// A stored text with its values back in it. Those that were stored with `value` win.
+fn real_text(text: &[u8], value: &Value, rights: &[Arc<Value>]) -> Vec<u8> {
+    let (together, others): (Vec<&Arc<Value>>, Vec<&Arc<Value>>) =
+        rights.iter().rev().partition(|other| other.text == value.text);
+    let all = [value].into_iter().chain(together.into_iter().chain(others).map(AsRef::as_ref));
+    all.fold(text.to_vec(), |text, value| text.replace(&value.placeholder, value.secret.expose()))
+}
+
+/// `content` with `value` in it again. `masked` and `real` are the text that it stood in.
+fn put_back(content: &[u8], value: &Value, masked: &[u8], real: &[u8]) -> Vec<u8> {
+    if content.contains_str(&value.placeholder) {
+        return content.replace(&value.placeholder, value.secret.expose());
+    }
+    let at = masked.find(&value.placeholder).unwrap_or(0);
+    let start = masked[..at].rfind_byte(b'\n').map_or(0, |end| end + 1);
+    let line = real[start..].lines_with_terminator().next().unwrap_or_default();
+    let mut lines: Vec<&[u8]> = content.lines_with_terminator().collect();
+    if lines.iter().any(|other| other.trim_ascii_end() == line.trim_ascii_end()) {
+        return content.to_vec();
+    }
+    // After the nearest line above it that is still there, and just once.
+    let only = |wanted: &[u8]| {
+        let mut same = lines.iter().enumerate().filter(|(_, other)| other.trim_ascii_end() == wanted.trim_ascii_end());
+        same.next().filter(|_| same.next().is_none()).map(|(index, _)| index + 1)
+    };
+    let above: Vec<&[u8]> = real[..start].lines_with_terminator().collect();
+    let after = above.into_iter().rev().find_map(only);
+    // A line that begins as its own did, and is new, holds what was put in the value's place.
+    let key = &real[start..at];
+    let is_stand_in = |other: &&[u8]| {
+        !key.trim_ascii().is_empty()
+            && other.starts_with(key)
+            && !real.lines().any(|old| old == other.trim_end_with(|c| c == '\r' || c == '\n'))
+    };
+    let stand_in = lines.iter().skip(after.unwrap_or(0)).position(is_stand_in).map(|index| index + after.unwrap_or(0));
+    match stand_in {
+        Some(index) => lines[index] = line,
+        None => lines.insert(after.unwrap_or(if value.whole && start == 0 { 0 } else { lines.len() }), line),
+    }
+    let last = lines.len() - 1;
+    let ended = |(index, line): (usize, &&[u8])| {
+        [*line, if index == last || line.ends_with(b"\n") { &b""[..] } else { b"\n" }].concat()
+    };
+    lines.iter().enumerate().flat_map(ended).collect()
+}
+
+/// Forgets the values that are still in their files and that the rules mask without the store. Returns how many.
+pub(crate) fn prune_unneeded(sanitizer: &Sanitizer) -> Result<usize> {
+    let _lock = sanitizer.store.edit_lock().context(|| "cannot lock the store")?;
+    let (mut files, rules) = (Files::new(sanitizer), sanitizer.engine().with_known(&[]));
+    let mut unneeded = FxHashSet::default();
+    for Holding { value, paths, linked } in holdings(sanitizer)? {
+        let (mut held, mut needed) = (value.quiet, linked);
+        for path in &paths {
+            let views = |content: &[u8]| {
+                let mut masked = content.to_vec();
+                crate::redact::apply(&rules.scan(path, content), &mut masked);
+                (Secret::new(content), Secret::new(masked))
+            };
+            match files.get(path, views) {
+                Ok(None) => {}
+                Ok(Some((real, masked))) => {
+                    held |= real.expose().contains_str(value.secret.expose());
+                    needed |= masked.expose().contains_str(value.secret.expose());
+                }
+                Err(_) => needed = true,
+            }
+        }
+        if held && !needed {
+            unneeded.insert(value.id);
+        }
+    }
+    sanitizer.store.forget(&unneeded).context(|| "cannot write to the store")?;
+    Ok(unneeded.len())
+}

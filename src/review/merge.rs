@@ -1,0 +1,140 @@
+//! Merges the agent's copy of an emptied file into the real one, by key. Nothing of the user's is removed.
+
+use std::ops::Range;
+
+use bstr::ByteSlice;
+
+use crate::redact::Span;
+use crate::redact::dotenv::{self, Item};
+use crate::secret::Secret;
+
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
+pub(super) struct Sources<'a> {
+    pub real: Option<&'a [u8]>,
+    /// The secret values in `real`.
+    pub masked: &'a [Span],
+    /// What the copy started as.
+    pub base: &'a [u8],
+    /// The project's `.env.example` and the like.
+    pub templates: &'a [Vec<u8>],
+}
+
+pub(super) struct Merged {
+    pub content: Secret,
+    /// A sign (`+` added, `~` changed, `=` left alone), the agent's text and a note.
+    pub changes: Vec<(char, Vec<u8>, &'static str)>,
+}
+
+/// Entries by dotenv syntax, or else plain lines.
+fn items(text: &[u8], by_key: bool) -> Vec<Item> {
+    if by_key {
+        return dotenv::parse(text);
+    }
+    let mut start = 0;
+    let line = |line: &[u8]| {
+        start += line.len();
+        Item { range: start - line.len()..start, key: None, value: None }
+    };
+    text.lines_with_terminator().map(line).collect()
+}
+
+fn bare(text: &[u8]) -> &[u8] {
+    text.strip_prefix(BOM).unwrap_or(text).trim_ascii()
+}
+
+fn sets(text: &[u8], item: &Item) -> bool {
+    dotenv::parse(text).iter().any(|other| other.key == item.key && other.value == item.value)
+}
+
+pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
+    let theirs = items(copy, by_key);
+    let Some(real) = sources.real else {
+        let lines = theirs.iter().map(|item| bare(&copy[item.range.clone()])).filter(|text| !text.is_empty());
+        return Merged { content: Secret::new(copy), changes: lines.map(|text| ('+', text.to_vec(), "")).collect() };
+    };
+    let ours = items(real, by_key);
+    let line_end: &[u8] = if real.contains_str("\r\n") { b"\r\n" } else { b"\n" };
+    let as_lines = |prefix: &[u8], text: &[u8]| {
+        text.lines().flat_map(|line| [prefix, line, line_end].concat()).collect::<Vec<u8>>()
+    };
+    let mut parts: Vec<Vec<u8>> = ours.iter().map(|item| real[item.range.clone()].to_vec()).collect();
+    let (mut added, mut changes) = (Vec::new(), Vec::new());
+
+    for (index, item) in theirs.iter().enumerate() {
+        let text = bare(&copy[item.range.clone()]);
+        let has_line = |within: &[u8]| within.lines().any(|line| bare(line) == text);
+        let superseded = item.key.is_some() && theirs[index + 1..].iter().any(|later| later.key == item.key);
+        let unchanged =
+            if item.key.is_some() { sets(sources.base, item) } else { has_line(sources.base) || has_line(real) };
+        if text.is_empty() || (item.key.is_none() && text.starts_with(b"#")) || superseded || unchanged {
+            continue;
+        }
+        let new = restored(text, real, sources.masked);
+        let Some(at) = ours.iter().rposition(|old| old.key.is_some() && old.key == item.key) else {
+            if new.contains_str("REDACTED") {
+                changes.push(('=', text.to_vec(), " (left out: it holds a placeholder)"));
+            } else {
+                changes.push(('+', text.to_vec(), ""));
+                added.extend(as_lines(b"", &new));
+            }
+            continue;
+        };
+        let old = &ours[at];
+        if sets(&new, old) {
+            continue;
+        }
+        let is_secret = reaches(sources.masked, &old.range);
+        let is_blank = item.value.as_ref().is_none_or(|value| value.expose().is_empty());
+        if is_blank
+            || new.contains_str("REDACTED")
+            || (is_secret && sources.templates.iter().any(|template| sets(template, item)))
+        {
+            changes.push((
+                '=',
+                text.to_vec(),
+                " (your value stays: this one is blank, a placeholder or the template's)",
+            ));
+            continue;
+        }
+        let old_text = &real[old.range.clone()];
+        let export: &[u8] =
+            if bare(old_text).starts_with(b"export ") && !new.starts_with(b"export ") { b"export " } else { b"" };
+        let comment = if comment_of(&new).is_empty() { comment_of(bare(old_text)) } else { b"" };
+        let kept = if is_secret { as_lines(b"# replaced: ", bare(old_text)) } else { Vec::new() };
+        let bom = if old_text.starts_with(BOM) { BOM } else { b"" };
+        parts[at] = [bom, &kept, &as_lines(b"", &[export, &new, comment].concat())].concat();
+        changes.push((
+            '~',
+            text.to_vec(),
+            if is_secret { " (replaces a secret, which stays as a comment)" } else { "" },
+        ));
+    }
+
+    let mut content = parts.concat();
+    if !added.is_empty() && !bare(&content).is_empty() && !content.ends_with(b"\n") {
+        content.extend(line_end);
+    }
+    content.extend(added);
+    Merged { content: Secret::new(content), changes }
+}
+
+fn reaches(spans: &[Span], range: &Range<usize>) -> bool {
+    spans.iter().any(|span| range.contains(&(span.start as usize)))
+}
+
+/// `text` with the real file's values in place of their placeholders.
+fn restored(text: &[u8], real: &[u8], masked: &[Span]) -> Vec<u8> {
+    let distinctive = masked.iter().filter(|span| span.placeholder.len() >= 4);
+    distinctive.fold(text.to_vec(), |text, span| {
+        text.replace(&span.placeholder, &real[span.start as usize..span.end() as usize])
+    })
+}
+
+/// The comment that ends an entry, with the space before it: the first `#` from which on the value does not change.
+fn comment_of(entry: &[u8]) -> &[u8] {
+    let whole = dotenv::parse(entry);
+    let mut starts = entry.find_iter("#").map(|at| (at, entry[..at].trim_ascii_end().len()));
+    let start = starts.find(|&(at, end)| end < at && whole.first().is_some_and(|item| sets(&entry[..end], item)));
+    start.map_or(b"", |(_, end)| &entry[end..])
+}

@@ -1,0 +1,108 @@
+//! What awaits the user's decision: edits to emptied files, values that left a file, and held commits.
+
+mod edits;
+mod left;
+mod merge;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::git;
+use crate::project::Project;
+use crate::sanitize::Sanitizer;
+use crate::text::{shown, shown_bytes};
+pub(crate) use left::prune_unneeded;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Decision {
+    Accept,
+    Discard,
+    Restore,
+    Prune,
+}
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Accept => "accept",
+            Self::Discard => "discard",
+            Self::Restore => "restore",
+            Self::Prune => "prune",
+        }
+    }
+}
+
+enum Subject {
+    Edit(edits::Edit),
+    Left(left::Left),
+    Commits,
+}
+
+/// One thing to decide. Nothing that it shows holds a secret.
+#[derive(Serialize)]
+pub(crate) struct Item {
+    /// It changes with the item's content, so a decision by id applies only to what was shown.
+    pub id: String,
+    /// `edit`, `value` or `commits`.
+    pub kind: &'static str,
+    /// The file, or the branch.
+    pub path: String,
+    pub summary: String,
+    pub details: Vec<String>,
+    pub decisions: [Decision; 2],
+    #[serde(skip)]
+    subject: Subject,
+}
+
+fn short_id(hash: u64) -> String {
+    format!("{:08x}", hash as u32)
+}
+
+/// A line of a user's or an agent's file, masked and inert.
+fn displayed(sanitizer: &Sanitizer, line: &[u8]) -> String {
+    shown_bytes(&sanitizer.engine().mask(line.trim_ascii_end()))
+}
+
+pub(crate) fn pending(project: &Project, sanitizer: &Sanitizer) -> Result<Vec<Item>> {
+    let mut items = edits::pending(project, sanitizer)?;
+    items.extend(left::pending(sanitizer)?);
+    items.extend(git::held(project)?.into_iter().map(|held| Item {
+        id: held.id,
+        kind: "commits",
+        path: shown(&held.branch),
+        summary: format!("held: {}", shown(&held.reason)),
+        details: held.summary.lines().map(shown).collect(),
+        decisions: [Decision::Accept, Decision::Discard],
+        subject: Subject::Commits,
+    }));
+    Ok(items)
+}
+
+impl Item {
+    /// Whether the user's word is this item's id or path.
+    pub fn is_named(&self, word: &str) -> bool {
+        self.id == word || self.path == word.strip_prefix("./").unwrap_or(word)
+    }
+
+    /// Carries out a decision, and says what was done.
+    pub fn settle(&self, project: &Project, sanitizer: &Arc<Sanitizer>, decision: Decision) -> Result<String> {
+        match (&self.subject, decision) {
+            (Subject::Edit(edit), Decision::Accept) => edit.accept(project, sanitizer),
+            (Subject::Edit(edit), Decision::Discard) => edit.discard(project, sanitizer),
+            (Subject::Left(left), Decision::Restore) => left.restore(sanitizer),
+            (Subject::Left(left), Decision::Prune) => left.prune(sanitizer),
+            (Subject::Commits, Decision::Accept | Decision::Discard) => {
+                git::settle(project, sanitizer.clone(), &self.id, decision == Decision::Accept)
+            }
+            _ => Err(Error::usage(format!(
+                "{} takes --{} or --{}",
+                self.id,
+                self.decisions[0].name(),
+                self.decisions[1].name()
+            ))),
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Makes protection follow a file: by its name, by its identity, and by the links that lead to it.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+use rustix::fs::FileType;
+
+use crate::backing::{self, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
+use crate::error::{Context, Result};
+use crate::policy::paths::{Cover, Paths, Rule, Verdict};
+use crate::project::Project;
+use crate::redact::Engine;
+use crate::secret::Secret;
+use crate::text::shown;
+
+/// A protected file larger than this gives no known values.
+const VALUE_SOURCE_LIMIT: u64 = 1 << 20;
+
+/// Whether `path` is a `.git` or lies in one.
+pub(crate) fn is_git_path(path: &Path) -> bool {
+    path.as_os_str().as_bytes().split(|&byte| byte == b'/').any(|name| name.eq_ignore_ascii_case(b".git"))
+}
+
+/// Whether the view leaves the real file of this name alone, whatever the policy says.
+pub(super) fn is_reserved(name: &OsStr) -> bool {
+    name.eq_ignore_ascii_case(".git") || name.as_bytes().ends_with(OWN_SUFFIX.as_bytes())
+}
+
+struct Marked {
+    verdict: Verdict,
+    path: PathBuf,
+    stamp: Stamp,
+}
+
+#[derive(Default)]
+struct Followed {
+    /// Files that have had a protected name during this session.
+    files: FxHashMap<FileId, Marked>,
+    /// Other paths of such files. A path stays here, so that saving a new file over it changes nothing.
+    aliases: FxHashMap<PathBuf, Verdict>,
+    /// The names of hard-linked files, where the names call for different scans.
+    twins: FxHashMap<u64, Vec<PathBuf>>,
+}
+
+pub(crate) struct Protected {
+    pub(super) tree: Tree,
+    pub(super) paths: Paths,
+    root: PathBuf,
+    rules: Engine,
+    followed: RwLock<Followed>,
+}
+
+impl Protected {
+    pub fn new(project: &Project, rules: Engine) -> Result<Self> {
+        let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
+        Ok(Self {
+            tree,
+            paths: project.policy.paths.clone(),
+            root: project.root.clone(),
+            rules,
+            followed: RwLock::default(),
+        })
+    }
+
+    /// The verdict for whatever is or will be at `path`.
+    pub fn by_path(&self, path: &Path, is_dir: bool) -> Verdict {
+        static OWN: LazyLock<Arc<Rule>> =
+            LazyLock::new(|| Arc::new(Rule { pattern: format!("*{OWN_SUFFIX}"), source: "built in".into() }));
+        if path.as_os_str().as_bytes().ends_with(OWN_SUFFIX.as_bytes()) {
+            return Verdict { cover: Cover::Hidden, rule: Some(OWN.clone()), ..Verdict::default() };
+        }
+        let mut verdict = self.paths.verdict(path, is_dir);
+        let followed = self.followed.read();
+        if !followed.aliases.is_empty() {
+            for (depth, alias) in
+                path.ancestors().enumerate().filter_map(|(depth, at)| Some((depth, followed.aliases.get(at)?)))
+            {
+                if alias.cover != Cover::Emptied || (depth == 0 && !is_dir) {
+                    tighten(&mut verdict, alias);
+                }
+            }
+        }
+        verdict
+    }
+
+    /// The verdict for the file `stat` at `path`. The strictest of its names wins.
+    pub fn of(&self, path: &Path, stat: &Stat) -> Verdict {
+        let mut verdict = self.by_path(path, stat.is_dir());
+        if stat.kind() == FileType::Symlink && verdict.cover != Cover::Hidden && self.may_lead_to_dir(path, &verdict) {
+            verdict = self.by_path(path, true);
+        }
+        let followed = self.followed.read();
+        if stat.nlink > 1
+            && verdict.unscanned.is_some()
+            && followed
+                .twins
+                .get(&stat.id.ino)
+                .is_some_and(|names| names.iter().any(|name| self.paths.verdict(name, false).unscanned.is_none()))
+        {
+            verdict.unscanned = None;
+        }
+        // With no birth time, a file with one name may be a new one that was given the same inode number.
+        let linked = stat.nlink > 1 && !stat.is_dir();
+        let Some(marked) = followed.files.get(&stat.id).filter(|_| stat.id.born != 0 || linked) else { return verdict };
+        let mut inherited = marked.verdict.clone();
+        drop(followed);
+        inherited.read_only = inherited.read_only.filter(|_| linked);
+        if tighten(&mut verdict, &inherited) {
+            self.followed.write().aliases.insert(path.to_owned(), inherited);
+        }
+        verdict
+    }
+
+    /// A link named `.env` may be a virtualenv, and one named like a hidden directory stands for it.
+    fn may_lead_to_dir(&self, path: &Path, as_file: &Verdict) -> bool {
+        self.by_path(path, true).cover != as_file.cover && self.root.join(path).is_dir()
+    }
+
+    /// Remembers a file that its name protects, and returns its strong values if it is new or has changed.
+    pub fn note(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> Vec<Secret> {
+        if (verdict.cover == Cover::Visible && verdict.read_only.is_none()) || path.file_name().is_some_and(is_reserved)
+        {
+            return Vec::new();
+        }
+        if stat.kind() == FileType::Symlink {
+            return self.note_target(path, verdict);
+        }
+        let is_new = self.mark(path, stat, verdict);
+        if !is_new || !stat.is_file() || verdict.cover == Cover::Visible {
+            return Vec::new();
+        }
+        self.values(path, &self.tree, path)
+    }
+
+    fn mark(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> bool {
+        let same = |marked: &Marked| marked.stamp == stat.stamp() && marked.verdict.cover >= verdict.cover;
+        if self.followed.read().files.get(&stat.id).is_some_and(same) {
+            return false;
+        }
+        let mut marked = Marked { verdict: verdict.clone(), path: path.to_owned(), stamp: stat.stamp() };
+        let files = &mut self.followed.write().files;
+        if let Some(earlier) = files.get(&stat.id).filter(|_| stat.id.born != 0 || stat.nlink > 1) {
+            tighten(&mut marked.verdict, &earlier.verdict);
+        }
+        files.insert(stat.id, marked);
+        true
+    }
+
+    /// The file inside the project that the link at `path` leads to.
+    pub fn target_of(&self, link: &Path) -> Option<Stat> {
+        self.tree.stat(self.root.join(link).canonicalize().ok()?.strip_prefix(&self.root).ok()?).ok()
+    }
+
+    /// Protects what a protected link leads to. A target outside the project still gives known values.
+    fn note_target(&self, link: &Path, verdict: &Verdict) -> Vec<Secret> {
+        let Ok(target) = self.root.join(link).canonicalize() else { return Vec::new() };
+        let (Ok(machine), Ok(from_top)) = (Tree::at(Path::new("/")), target.strip_prefix("/")) else {
+            return Vec::new();
+        };
+        let Ok(stat) = machine.stat(from_top) else { return Vec::new() };
+        let mut place = link;
+        if let Ok(inside) = target.strip_prefix(&self.root) {
+            // A link in a hidden directory may lead back up, or be a mere shortcut to ordinary files.
+            let by_own_name = link.parent().is_none_or(|dir| self.by_path(dir, true).cover != Cover::Hidden);
+            if link.starts_with(inside) || verdict.cover == Cover::Visible || (stat.is_dir() && !by_own_name) {
+                return Vec::new();
+            }
+            self.followed.write().aliases.insert(inside.to_owned(), verdict.clone());
+            place = inside;
+        }
+        let covered = verdict.cover != Cover::Visible;
+        if covered && self.mark(place, &stat, verdict) && stat.is_file() {
+            self.values(link, &machine, from_top)
+        } else {
+            Vec::new()
+        }
+    }
+
+    fn values(&self, name: &Path, tree: &Tree, path: &Path) -> Vec<Secret> {
+        let content = tree.read(path, VALUE_SOURCE_LIMIT).map(Secret::new);
+        content.map(|content| self.rules.strong_values(name, content.expose())).unwrap_or_default()
+    }
+
+    /// The strong values of the protected files that have changed since they were last read.
+    pub fn changed_values(&self) -> Vec<Secret> {
+        let paths: Vec<PathBuf> = self.followed.read().files.values().map(|marked| marked.path.clone()).collect();
+        let again = |path: &PathBuf| {
+            let stat = backing::present(self.tree.stat(path)).ok()??;
+            Some(self.note(path, &stat, &self.of(path, &stat)))
+        };
+        paths.iter().filter_map(again).flatten().collect()
+    }
+
+    /// Whether a hidden or emptied file lies below `dir`.
+    pub fn any_below(&self, dir: &Path) -> bool {
+        self.followed
+            .read()
+            .files
+            .values()
+            .any(|marked| marked.verdict.cover != Cover::Visible && marked.path.starts_with(dir))
+    }
+
+    /// Learns that a directory has moved.
+    pub fn moved(&self, from: &Path, to: &Path) {
+        let followed = &mut *self.followed.write();
+        let paths =
+            followed.files.values_mut().map(|marked| &mut marked.path).chain(followed.twins.values_mut().flatten());
+        for path in paths {
+            if let Ok(below) = path.strip_prefix(from) {
+                *path = to.join(below).components().collect();
+            }
+        }
+    }
+
+    pub(super) fn is_marked(&self, ino: u64) -> bool {
+        self.followed.read().files.keys().any(|id| id.ino == ino)
+    }
+
+    pub(super) fn aliases(&self) -> Vec<PathBuf> {
+        self.followed.read().aliases.keys().cloned().collect()
+    }
+
+    pub(super) fn set_twins(&self, ino: u64, names: Vec<PathBuf>) {
+        self.followed.write().twins.insert(ino, names);
+    }
+
+    /// The names that a file must be scanned under besides `path`.
+    pub(super) fn twins(&self, path: &Path, stat: &Stat) -> Vec<PathBuf> {
+        let followed = self.followed.read();
+        let names = followed.twins.get(&stat.id.ino).filter(|_| stat.nlink > 1);
+        names.into_iter().flatten().filter(|name| *name != path).cloned().collect()
+    }
+}
+
+/// Makes `verdict` at least as strict as `other`, and tells whether that changed it.
+fn tighten(verdict: &mut Verdict, other: &Verdict) -> bool {
+    let covers = other.cover > verdict.cover;
+    if covers {
+        (verdict.cover, verdict.rule) = (other.cover, other.rule.clone());
+    }
+    let freezes = verdict.read_only.is_none() && other.read_only.is_some();
+    if freezes {
+        verdict.read_only.clone_from(&other.read_only);
+    }
+    covers || freezes
+}

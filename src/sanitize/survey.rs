@@ -1,0 +1,137 @@
+//! The walk that finds a project's protected files, their values and their other names.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use parking_lot::Mutex;
+use rustix::fs::FileType;
+
+use super::protected::{Protected, is_reserved};
+use crate::backing::{self, DirEntry, Io, Stat};
+use crate::policy::paths::{Cover, Verdict};
+use crate::redact::Kind;
+use crate::secret::Secret;
+
+const MAX_THREADS: usize = 4;
+
+/// Called with each directory, open, before it is listed.
+pub(super) type Enter<'a> = dyn Fn(&Path, BorrowedFd, &Stat) + Sync + 'a;
+
+#[derive(Default)]
+pub(crate) struct Found {
+    /// The hidden and emptied paths, sorted, without what lies below a hidden directory.
+    pub paths: Vec<(PathBuf, Verdict)>,
+    pub values: Vec<Secret>,
+}
+
+/// Every regular file's inode number and path, packed, to find hard links without a `stat` of each file.
+#[derive(Default)]
+struct Census {
+    dirs: Vec<PathBuf>,
+    names: Vec<u8>,
+    /// Inode number, index in `dirs`, range in `names`.
+    files: Vec<(u64, u32, u32, u32)>,
+}
+
+impl Census {
+    fn add(&mut self, dir: &Path, entries: &[DirEntry]) {
+        for entry in entries.iter().filter(|entry| entry.kind == FileType::RegularFile) {
+            let start = self.names.len() as u32;
+            self.names.extend_from_slice(entry.name.as_bytes());
+            self.files.push((entry.ino, self.dirs.len() as u32, start, self.names.len() as u32));
+        }
+        self.dirs.push(dir.to_owned());
+    }
+
+    /// The paths of each file that was seen more than once.
+    fn linked(mut self) -> Vec<(u64, Vec<PathBuf>)> {
+        self.files.sort_unstable();
+        let path = |&(_, dir, start, end): &(u64, u32, u32, u32)| {
+            self.dirs[dir as usize].join(OsStr::from_bytes(&self.names[start as usize..end as usize]))
+        };
+        let groups = self.files.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1);
+        groups.map(|group| (group[0].0, group.iter().map(path).collect())).collect()
+    }
+}
+
+impl Protected {
+    pub fn survey(&self, start: &Path, enter: &Enter) -> Found {
+        let whole = start.as_os_str().is_empty();
+        let threads = if whole {
+            std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS))
+        } else {
+            1
+        };
+        let (found, census) = (Mutex::new(Found::default()), Mutex::new(Census::default()));
+        let visit =
+            |dir: &Path, opened: Io<OwnedFd>| self.visit(dir, opened, enter, &found, &census).unwrap_or_default();
+        self.tree.walk(start, threads, visit);
+
+        let linked = std::mem::take(&mut *census.lock()).linked();
+        let mut other_names = Vec::new();
+        for (ino, names) in linked {
+            let treatment = |name: &PathBuf| (Kind::of(name), self.paths.verdict(name, false).unscanned.is_some());
+            if self.is_marked(ino) {
+                other_names.extend(names);
+            } else if names.iter().any(|name| treatment(name) != treatment(&names[0])) {
+                self.set_twins(ino, names);
+            }
+        }
+        other_names.extend(self.aliases().into_iter().filter(|alias| alias.starts_with(start)));
+        for path in other_names {
+            let Ok(stat) = self.tree.stat(&path) else { continue };
+            self.examine(&path, &stat, &found);
+            if stat.is_dir() {
+                self.tree.walk(&path, 1, visit);
+            }
+        }
+
+        let mut found = found.into_inner();
+        found.paths.retain(|(path, _)| path.parent().is_none_or(|dir| self.by_path(dir, true).cover != Cover::Hidden));
+        found.paths.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.cover.cmp(&a.1.cover)));
+        found.paths.dedup_by(|a, b| a.0 == b.0);
+        found
+    }
+
+    fn visit(
+        &self,
+        dir: &Path,
+        opened: Io<OwnedFd>,
+        enter: &Enter,
+        found: &Mutex<Found>,
+        census: &Mutex<Census>,
+    ) -> Io<Vec<PathBuf>> {
+        let opened = opened?;
+        enter(dir, opened.as_fd(), &Stat::of(&opened)?);
+        let mut entries = backing::list(&opened)?;
+        entries.retain(|entry| !is_reserved(&entry.name));
+        census.lock().add(dir, &entries);
+        let mut below = Vec::new();
+        for entry in entries {
+            let (path, is_dir) = (dir.join(&entry.name), entry.kind == FileType::Directory);
+            let verdict = self.by_path(&path, is_dir);
+            let of_note = verdict.cover != Cover::Visible
+                || verdict.read_only.is_some()
+                || matches!(entry.kind, FileType::Symlink | FileType::Directory);
+            if of_note && let Ok(stat) = Stat::at(&opened, &entry.name) {
+                self.examine(&path, &stat, found);
+            }
+            if is_dir {
+                below.push(path);
+            }
+        }
+        Ok(below)
+    }
+
+    fn examine(&self, path: &Path, stat: &Stat, found: &Mutex<Found>) {
+        let verdict = self.of(path, stat);
+        let values = self.note(path, stat, &verdict);
+        if verdict.cover != Cover::Visible {
+            let mut found = found.lock();
+            found.values.extend(values);
+            found.paths.push((path.to_owned(), verdict));
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! One run of a view: start-up order, wiring and shutdown.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use crate::audit::{Counts, Log};
+use crate::error::{Context, Result};
+use crate::fuse::{self, Channel};
+use crate::git::Shadow;
+use crate::policy::git::Mode;
+use crate::policy::paths::Cover;
+use crate::project::Project;
+use crate::sanitize::Sanitizer;
+use crate::text::{count, shown};
+use crate::view::{self, Git, Outside, View};
+use crate::{explain, review};
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    pub read_only: bool,
+    pub no_redact: bool,
+    pub allow_other: bool,
+    /// Show every file as the daemon's own, for a user namespace that maps no other id.
+    pub own_ids: bool,
+    /// A task's own view: no git exchange, and what it writes is never exempt from masking for others.
+    pub task: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Outcome {
+    pub counts: Counts,
+    /// How many items await `veilfs review`.
+    pub pending: usize,
+}
+
+pub(crate) struct Session {
+    project: Project,
+    options: Options,
+    sanitizer: Arc<Sanitizer>,
+    log: Log,
+    view: Arc<View>,
+    shadow: Option<Arc<Shadow>>,
+    hidden: usize,
+    emptied: usize,
+}
+
+impl Session {
+    pub fn start(project: &Project, options: Options) -> Result<Self> {
+        let mut sanitizer = Sanitizer::open(project, !options.no_redact)?;
+        sanitizer.trusts_writer = !options.task;
+        let sanitizer = Arc::new(sanitizer);
+        // Each directory is watched before it is listed, so that no protected file slips in between.
+        let outside = Outside::new();
+        let found = sanitizer.survey(Path::new(""), &|path, dir, stat| _ = outside.add(path, dir, stat));
+        let log = Log::open(&project.audit_log, sanitizer.engine())?;
+
+        let (shadow, git) = start_git(project, &options, &sanitizer, &log);
+        let view_options = view::Options { read_only: options.read_only, own_ids: options.own_ids, git };
+        let view = Arc::new(View::new(project, sanitizer.clone(), log.clone(), outside, view_options)?);
+        let poke = {
+            let shadow = shadow.as_ref().map(Arc::downgrade);
+            move || shadow.iter().filter_map(std::sync::Weak::upgrade).for_each(|shadow| shadow.poke())
+        };
+        view.on_git_change(poke.clone());
+        let (weak_sanitizer, weak_view, own_log) = (Arc::downgrade(&sanitizer), Arc::downgrade(&view), log.clone());
+        sanitizer.on_change(move || {
+            if let (Some(sanitizer), Some(view)) = (weak_sanitizer.upgrade(), weak_view.upgrade()) {
+                own_log.set_engine(sanitizer.engine());
+                view.rules_changed();
+                poke();
+            }
+        });
+        log.set_engine(sanitizer.engine());
+
+        let covered = |cover| found.paths.iter().filter(|(_, verdict)| verdict.cover == cover).count();
+        let (hidden, emptied) = (covered(Cover::Hidden), covered(Cover::Emptied));
+        Ok(Self { project: project.clone(), options, sanitizer, log, view, shadow, hidden, emptied })
+    }
+
+    /// Serves a descriptor of /dev/fuse that is mounted already. `reach` is this process's path to the view's root.
+    pub fn serve(&self, device: OwnedFd, reach: PathBuf) -> Result<()> {
+        self.serve_on(Channel::Mounted(device, reach), || {})
+    }
+
+    /// Mounts the view at `at`, and calls `ended` once it has been unmounted.
+    pub fn mount(&self, at: &Path, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.serve_on(Channel::Mount { at, source: &self.project.root, allow_other: self.options.allow_other }, ended)
+    }
+
+    fn serve_on(&self, channel: Channel, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+        // The daemon holds a descriptor for each file that any process has open in the view.
+        let mut limit = getrlimit(Resource::Nofile);
+        limit.current = limit.maximum;
+        let _ = setrlimit(Resource::Nofile, limit);
+        fuse::serve(self.view.clone(), channel, ended)?;
+        for (name, work) in [("watch", View::keep_watching as fn(&View)), ("settle", View::keep_settling)] {
+            let view = self.view.clone();
+            std::thread::Builder::new()
+                .name(name.into())
+                .spawn(move || work(&view))
+                .context(|| "cannot start a thread")?;
+        }
+        Ok(())
+    }
+
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    pub fn sanitizer(&self) -> &Arc<Sanitizer> {
+        &self.sanitizer
+    }
+
+    /// What is protected, in one line.
+    pub fn summary(&self) -> String {
+        let masking = if self.sanitizer.masks { "secrets masked" } else { "secrets NOT masked" };
+        let git = if self.shadow.is_some() { ", git shadowed" } else { "" };
+        let read_only = if self.options.read_only { ", read-only" } else { "" };
+        format!(
+            "{} hidden, {} emptied, {masking}{git}{read_only}",
+            count(self.hidden, "path"),
+            count(self.emptied, "file")
+        )
+    }
+
+    /// Why `path`, relative to the project, looks as it does. It never tells whether a hidden path exists.
+    pub fn explain(&self, path: &Path) -> String {
+        explain::explain(&self.sanitizer, &self.project.policy, path, explain::Reader::Agent).to_string()
+    }
+
+    /// Lands the last commits and writes out what is pending. The view may still be mounted.
+    pub fn finish(&self) -> Outcome {
+        self.view.close();
+        if let Some(shadow) = &self.shadow {
+            shadow.finish();
+        }
+        self.log.flush();
+        let pending = review::pending(&self.project, &self.sanitizer).map_or_else(
+            |error| {
+                tracing::warn!("{error}");
+                0
+            },
+            |items| items.len(),
+        );
+        Outcome { counts: self.log.counts(), pending }
+    }
+}
+
+fn start_git(
+    project: &Project,
+    options: &Options,
+    sanitizer: &Arc<Sanitizer>,
+    log: &Log,
+) -> (Option<Arc<Shadow>>, Git) {
+    if project.policy.git.mode == Mode::Hidden {
+        return (None, Git::None);
+    }
+    if options.task {
+        return (None, Git::ReadOnly);
+    }
+    match Shadow::start(project, sanitizer.clone(), log.clone()) {
+        Ok(shadow) => (shadow.map(Arc::new), Git::All),
+        Err(cause) => {
+            tracing::warn!("{} is hidden: {cause}", shown(project.root.join(".git")));
+            (None, Git::Nested)
+        }
+    }
+}

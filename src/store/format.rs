@@ -1,0 +1,156 @@
+//! What the store holds, as it is written in its journal.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::backing::FileId;
+use crate::secret::Secret;
+
+pub(super) const VERSION: u32 = 1;
+
+/// A strong value shorter than this, such as a key's last line, can be guessed or occur by chance.
+const UNGUESSABLE: usize = 16;
+
+/// One line of the journal.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Line {
+    /// The first line. The key is for placeholders and for the hashes below.
+    Store {
+        version: u32,
+        #[serde(with = "secret")]
+        key: Secret,
+    },
+    Value(Arc<Value>),
+    /// Masked text that values stood in.
+    Text {
+        id: u64,
+        #[serde(with = "hex")]
+        bytes: Vec<u8>,
+    },
+    /// Replaces what is known of a file.
+    File {
+        at: Key,
+        record: Record,
+    },
+    Known(#[serde(with = "secret")] Secret),
+}
+
+/// A real value and the placeholder that stands for it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Value {
+    pub id: u64,
+    /// The file that it came from.
+    #[serde(with = "path")]
+    pub origin: PathBuf,
+    #[serde(with = "hex")]
+    pub placeholder: Vec<u8>,
+    #[serde(with = "secret")]
+    pub secret: Secret,
+    pub rule: Arc<str>,
+    pub strong: bool,
+    /// Never reported as having left: git's history has it, or the user has let it go.
+    pub quiet: bool,
+    pub time: jiff::Timestamp,
+    /// The id of its masked text: the whole file, or the line if the file was large.
+    pub text: u64,
+    pub whole: bool,
+}
+
+impl Value {
+    pub fn guessable(&self) -> bool {
+        !self.strong || self.placeholder.len() < UNGUESSABLE
+    }
+}
+
+/// A file by identity. The device is left out, since its number can change at a reboot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Inode(u64, i64);
+
+impl Inode {
+    /// Stands for a file that has left its path.
+    pub const NONE: Self = Self(0, 0);
+}
+
+impl From<FileId> for Inode {
+    fn from(id: FileId) -> Self {
+        Self(id.ino, id.born)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Key {
+    Path(#[serde(with = "path")] PathBuf),
+    /// For a file with several names, not all of which are known.
+    Inode(Inode),
+}
+
+impl From<&Path> for Key {
+    fn from(path: &Path) -> Self {
+        Self::Path(path.to_owned())
+    }
+}
+
+/// An occurrence of a guessable value: a keyed hash of it with the bytes around it, and whether it is masked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Mark(pub u64, pub bool);
+
+/// What is known of one file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Record {
+    /// The values whose placeholders are restored here. Where two share a placeholder, the later wins.
+    pub rights: Vec<u64>,
+    /// The file that last held these values, and its mode.
+    pub holder: Option<(Inode, u32)>,
+    /// The marks in file order: one list, or while a write is under way, the lists before and after it.
+    pub marks: Vec<Vec<Mark>>,
+    /// Offsets and values that a write under way could leave in part.
+    pub torn: Vec<(u64, u64)>,
+    /// Hashes of the placeholders of strong values that the agent wrote itself.
+    pub own: Vec<u64>,
+    pub exact: Option<Exact>,
+}
+
+/// The view of one exact content, as the agent left it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Exact {
+    pub digest: u64,
+    /// The offset and value of each masked span.
+    pub masked: Vec<(u64, u64)>,
+    /// The start and end of each finding that the agent wrote itself.
+    pub own: Vec<(u64, u64)>,
+}
+
+mod secret {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(secret: &Secret, to: S) -> Result<S::Ok, S::Error> {
+        hex::serialize(secret.expose(), to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Secret, D::Error> {
+        hex::deserialize::<D, Vec<u8>>(from).map(Secret::new)
+    }
+}
+
+mod path {
+    use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
+
+    use super::*;
+
+    const ESCAPED: &percent_encoding::AsciiSet = &CONTROLS.add(b'%');
+
+    pub fn serialize<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&percent_encode(path.as_os_str().as_bytes(), ESCAPED))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<PathBuf, D::Error> {
+        Ok(OsString::from_vec(percent_decode_str(&String::deserialize(from)?).collect()).into())
+    }
+}

@@ -1,0 +1,295 @@
+//! The store: the real values of files that the agent has changed, and which placeholders each path may restore.
+
+mod format;
+mod journal;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::backing::{self, Errno, Io};
+use crate::error::{Error, Result};
+use crate::secret::Secret;
+use crate::state::State;
+use crate::text::shown;
+use format::Line;
+pub(crate) use format::{Exact, Inode, Key, Mark, Record, Value};
+pub(crate) use journal::Lock;
+use journal::{Journal, Unreadable};
+
+/// The journal is rewritten once it has grown this much beyond twice its last rewritten size.
+const SLACK: u64 = 1 << 20;
+
+/// Everything in the store.
+#[derive(Default)]
+pub(crate) struct Contents {
+    key: [u8; 32],
+    pub values: FxHashMap<u64, Arc<Value>>,
+    pub texts: FxHashMap<u64, Vec<u8>>,
+    pub files: FxHashMap<Key, Record>,
+    /// For each holder, the record that named it last.
+    holders: FxHashMap<Inode, Key>,
+    pub known: Vec<Secret>,
+}
+
+impl Contents {
+    fn apply(&mut self, line: Line) {
+        match line {
+            Line::Store { key, .. } => *self = Self { key: *blake3::hash(key.expose()).as_bytes(), ..Self::default() },
+            Line::Value(value) => drop(self.values.insert(value.id, value)),
+            Line::Text { id, bytes } => drop(self.texts.insert(id, bytes)),
+            Line::File { at, record } if record == Record::default() => drop(self.files.remove(&at)),
+            Line::File { at, record } => {
+                if let Some((inode, _)) = record.holder {
+                    self.holders.insert(inode, at.clone());
+                }
+                self.files.insert(at, record);
+            }
+            Line::Known(secret) => self.known.push(secret),
+        }
+    }
+
+    /// The record of the file `inode` at `path`, with the rights of every name that it is known by.
+    pub fn record(&self, path: &Path, inode: Inode) -> Option<Record> {
+        if self.files.is_empty() {
+            return None;
+        }
+        let as_holder = self.holders.get(&inode).and_then(|key| self.files.get(key));
+        let as_holder = as_holder.filter(|record| record.holder.is_some_and(|(holder, _)| holder == inode));
+        let mut records =
+            [as_holder, self.files.get(&Key::Inode(inode)), self.files.get(&path.into())].into_iter().flatten();
+        let mut merged = records.next()?.clone();
+        for other in records {
+            merged.rights = joined(&other.rights, &merged.rights);
+        }
+        Some(merged)
+    }
+
+    pub fn has_rights(&self, path: &Path) -> bool {
+        !self.values.is_empty() && self.files.get(&path.into()).is_some_and(|record| !record.rights.is_empty())
+    }
+
+    pub fn resolve(&self, ids: &[u64]) -> Vec<Arc<Value>> {
+        ids.iter().filter_map(|id| self.values.get(id).cloned()).collect()
+    }
+}
+
+/// Both lists without repeats, in an order in which `later` wins.
+pub(crate) fn joined(earlier: &[u64], later: &[u64]) -> Vec<u64> {
+    let mut seen = FxHashSet::default();
+    let mut all: Vec<u64> = earlier.iter().chain(later).rev().copied().filter(|&id| seen.insert(id)).collect();
+    all.reverse();
+    all
+}
+
+/// Changes that are stored together.
+#[derive(Default)]
+pub(crate) struct Batch {
+    lines: Vec<Line>,
+    durable: bool,
+}
+
+impl Batch {
+    pub fn value(&mut self, value: Arc<Value>) {
+        self.lines.push(Line::Value(value));
+        self.durable = true;
+    }
+
+    pub fn text(&mut self, id: u64, bytes: Vec<u8>) {
+        self.lines.push(Line::Text { id, bytes });
+    }
+
+    pub fn known(&mut self, secret: Secret) {
+        self.lines.push(Line::Known(secret));
+        self.durable = true;
+    }
+
+    /// Sets a file's record. New rights reach the disk before the change that needs them; the rest fails closed if
+    /// it is lost.
+    pub fn file(&mut self, contents: &Contents, at: Key, record: Record) {
+        let empty = Record::default();
+        let old = contents.files.get(&at).unwrap_or(&empty);
+        if *old != record {
+            self.durable |= !record.rights.is_empty() && old.rights != record.rights;
+            self.lines.push(Line::File { at, record });
+        }
+    }
+}
+
+struct Inner {
+    journal: Journal,
+    contents: Contents,
+    seed: Secret,
+    rewritten_size: u64,
+}
+
+impl Inner {
+    fn catch_up(&mut self, lock: &Lock) -> Result<(), Unreadable> {
+        for line in self.journal.catch_up(lock)? {
+            if let Line::Store { key, .. } = &line {
+                self.seed = key.clone();
+                self.rewritten_size = self.journal.length;
+            }
+            self.contents.apply(line);
+        }
+        Ok(())
+    }
+
+    /// Writes the journal anew with only what is still referred to.
+    fn rewrite(&mut self, lock: &Lock, forget: &FxHashSet<u64>) -> Result<(), Unreadable> {
+        let contents = &self.contents;
+        let mut files: Vec<(Key, Record)> =
+            contents.files.iter().map(|(at, record)| (at.clone(), record.clone())).collect();
+        // The record that named a holder last must still be the last.
+        files.sort_by_key(|(at, record)| {
+            record.holder.is_some_and(|(inode, _)| contents.holders.get(&inode) == Some(at))
+        });
+        for (_, record) in &mut files {
+            record.rights.retain(|id| !forget.contains(id));
+        }
+        files.retain(|(_, record)| {
+            !record.rights.is_empty() || record.exact.as_ref().is_some_and(|exact| !exact.own.is_empty())
+        });
+        let used: FxHashSet<u64> = files.iter().flat_map(|(_, record)| record.rights.iter().copied()).collect();
+        let values = contents.resolve(&Vec::from_iter(used));
+        let texts: FxHashSet<u64> = values.iter().map(|value| value.text).collect();
+
+        let mut lines = vec![Line::Store { version: format::VERSION, key: self.seed.clone() }];
+        lines.extend(
+            texts.into_iter().filter_map(|id| Some(Line::Text { id, bytes: contents.texts.get(&id)?.clone() })),
+        );
+        lines.extend(values.into_iter().map(Line::Value));
+        lines.extend(files.into_iter().map(|(at, record)| Line::File { at, record }));
+        lines.extend(contents.known.iter().cloned().map(Line::Known));
+        self.journal.rewrite(lock, &lines)?;
+        self.catch_up(lock)
+    }
+}
+
+pub(crate) struct Store {
+    dir: PathBuf,
+    key: [u8; 32],
+    inner: Mutex<Inner>,
+}
+
+impl Store {
+    pub fn exists(state: &State) -> bool {
+        state.dir().join("store").join(journal::NAME).exists()
+    }
+
+    /// Opens the project's store, creating it on first use.
+    pub fn open(state: &State) -> Result<Self> {
+        let dir = state.subdir("store")?;
+        let load = || -> Result<Inner, Unreadable> {
+            let journal = Journal::new(dir.clone())?;
+            let lock = journal.lock()?;
+            let mut inner = Inner {
+                journal,
+                contents: Contents::default(),
+                seed: Secret::new(backing::random::<32>()?),
+                rewritten_size: 0,
+            };
+            if inner.journal.exists()? {
+                inner.catch_up(&lock)?
+            } else {
+                inner.rewrite(&lock, &FxHashSet::default())?
+            }
+            Ok(inner)
+        };
+        let inner = load().map_err(|cause| Error::failure(advice(&dir, &cause)))?;
+        Ok(Self { key: inner.contents.key, inner: Mutex::new(inner), dir })
+    }
+
+    /// The project's key for placeholders.
+    pub fn key(&self) -> [u8; 32] {
+        self.key
+    }
+
+    /// A keyed hash that says nothing about its parts to anyone without the store.
+    pub fn hash(&self, parts: &[&[u8]]) -> u64 {
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
+        for part in parts {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        }
+        let mut first = [0; 8];
+        hasher.finalize_xof().fill(&mut first);
+        u64::from_le_bytes(first)
+    }
+
+    /// The contents as last read, with no system call.
+    pub fn cached(&self) -> MappedMutexGuard<'_, Contents> {
+        MutexGuard::map(self.inner.lock(), |inner| &mut inner.contents)
+    }
+
+    /// The contents, with what other processes have added.
+    pub fn current(&self) -> Io<MappedMutexGuard<'_, Contents>> {
+        let mut inner = self.inner.lock();
+        if !inner.journal.is_current() {
+            self.locked(&mut inner)?;
+        }
+        Ok(MutexGuard::map(inner, |inner| &mut inner.contents))
+    }
+
+    /// Stores the changes that `change` makes in view of the current contents.
+    pub fn update<T>(&self, change: impl FnOnce(&Contents, &mut Batch) -> T) -> Io<T> {
+        let mut inner = self.inner.lock();
+        let lock = self.locked(&mut inner)?;
+        let mut batch = Batch::default();
+        let result = change(&inner.contents, &mut batch);
+        if !batch.lines.is_empty() {
+            inner.journal.append(&lock, &batch.lines, batch.durable)?;
+            batch.lines.into_iter().for_each(|line| inner.contents.apply(line));
+            if inner.journal.length > 2 * inner.rewritten_size + SLACK
+                && inner.rewrite(&lock, &FxHashSet::default()).is_err()
+            {
+                inner.rewritten_size = inner.journal.length; // A full disk: the longer journal is as good.
+            }
+        }
+        Ok(result)
+    }
+
+    /// Removes values from the disk.
+    pub fn forget(&self, values: &FxHashSet<u64>) -> Io<()> {
+        let mut inner = self.inner.lock();
+        let lock = self.locked(&mut inner)?;
+        inner.rewrite(&lock, values).map_err(|cause| self.report(&cause))
+    }
+
+    /// Keeps a file and its record in step: held while either changes, and while both are read.
+    pub fn edit_lock(&self) -> Io<Lock> {
+        Lock::take(&self.dir.join("edit-lock"))
+    }
+
+    fn locked(&self, inner: &mut Inner) -> Io<Lock> {
+        let lock = inner.journal.lock()?;
+        inner.catch_up(&lock).map_err(|cause| self.report(&cause))?;
+        Ok(lock)
+    }
+
+    fn report(&self, cause: &Unreadable) -> Errno {
+        tracing::error!("{}", advice(&self.dir, cause));
+        match cause {
+            Unreadable::Io(errno @ (Errno::NOSPC | Errno::DQUOT)) => *errno,
+            _ => Errno::IO,
+        }
+    }
+}
+
+fn advice(dir: &Path, cause: &Unreadable) -> String {
+    let file = shown(dir.join(journal::NAME));
+    match cause {
+        Unreadable::Io(errno) => {
+            format!("cannot use the store {file}: {errno}; check its owner, its mode and the free space")
+        }
+        Unreadable::Version(version) => {
+            format!("the store {file} has format version {version}; upgrade veilfs to read it")
+        }
+        Unreadable::Line(line) => format!(
+            "the store {file} is damaged at line {line}. To recover, restore it from a backup, or delete that line \
+             (the whole file, if it is line 1). Your project is intact; then check with `veilfs scan` that the secrets \
+             in files the agent has edited are still found"
+        ),
+    }
+}

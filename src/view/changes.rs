@@ -1,0 +1,310 @@
+//! Keeps the view true when other processes change the project.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::fs::FileType;
+
+use super::nodes::Layer;
+use super::resolve::Resolved;
+use super::{Echo, Happened, Notice, UNWATCHED_TTL, View};
+use crate::backing::watch::{Change, Event, Watch};
+use crate::backing::{self, Errno, FileId, Io, Stat, Tree};
+use crate::text::shown;
+
+/// The pause that lets the events of one save arrive together.
+const BATCH: Duration = Duration::from_millis(1);
+
+/// The watch on the project, or the lack of one.
+pub(crate) struct Outside {
+    watch: Option<Watch>,
+    stop: Option<OwnedFd>,
+    /// Held while events are acted on, so that whoever catches up finds that done.
+    buffer: Mutex<Vec<u8>>,
+    /// Some directory is not watched.
+    partial: AtomicBool,
+    protected_checked: Mutex<Instant>,
+}
+
+impl Outside {
+    pub fn new() -> Self {
+        match Watch::new().and_then(|watch| Ok((watch, rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?))) {
+            Ok((watch, stop)) => Self {
+                watch: Some(watch),
+                stop: Some(stop),
+                buffer: Mutex::new(vec![0; 64 << 10]),
+                partial: false.into(),
+                ..Self::unwatched()
+            },
+            Err(errno) => {
+                tracing::warn!(
+                    "cannot watch the project ({errno}; it takes Linux 5.13), so the view is slower and shows outside edits within {UNWATCHED_TTL:?}"
+                );
+                Self::unwatched()
+            }
+        }
+    }
+
+    pub fn unwatched() -> Self {
+        Self {
+            watch: None,
+            stop: None,
+            buffer: Mutex::default(),
+            partial: true.into(),
+            protected_checked: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub(super) fn covers(&self, dir: &Stat) -> bool {
+        self.watch.as_ref().is_some_and(|watch| watch.has(dir.id))
+    }
+
+    /// Watches an open directory, and tells whether that worked.
+    pub fn add(&self, path: &Path, dir: BorrowedFd, stat: &Stat) -> bool {
+        let Some(Err(errno)) = self.watch.as_ref().map(|watch| watch.add(dir, stat.id, path)) else {
+            return self.watch.is_some();
+        };
+        if !self.partial.swap(true, Ordering::Relaxed) {
+            let cause = match errno {
+                Errno::NOSPC => "raise fs.fanotify.max_user_marks".into(),
+                Errno::REMOTE => "it is on a network or FUSE filesystem".into(),
+                other => other.to_string(),
+            };
+            let dir = shown(Path::new(".").join(path));
+            tracing::warn!(
+                "cannot watch {dir} ({cause}); in such directories the view is slower and shows outside edits within {UNWATCHED_TTL:?}"
+            );
+        }
+        false
+    }
+
+    pub(super) fn watch(&self, tree: &Tree, path: &Path, stat: &Stat) -> bool {
+        let Some(watch) = &self.watch else { return false };
+        // With no birth time, an earlier directory may have had the same inode number.
+        (stat.id.born != 0 && watch.has(stat.id))
+            || tree.open_dir(path).is_ok_and(|dir| self.add(path, dir.as_fd(), stat))
+    }
+
+    pub(super) fn moved(&self, dir: FileId, path: &Path) {
+        if let Some(watch) = &self.watch {
+            watch.moved(dir, path);
+        }
+    }
+}
+
+impl View {
+    /// Acts on outside changes as they come, until the view is closed.
+    pub fn keep_watching(&self) {
+        let (Some(watch), Some(stop)) = (&self.outside.watch, &self.outside.stop) else { return };
+        loop {
+            let mut waited = [PollFd::new(watch, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
+            if rustix::event::poll(&mut waited, None).is_ok() && !waited[1].revents().is_empty() {
+                return;
+            }
+            std::thread::sleep(BATCH);
+            self.catch_up();
+        }
+    }
+
+    /// Ends [`Self::keep_watching`] and [`Self::keep_settling`], and finishes their work.
+    pub fn close(&self) {
+        if let Some(stop) = &self.outside.stop {
+            let _ = rustix::io::write(stop, &1u64.to_ne_bytes());
+        }
+        self.stop_settling();
+        self.settle_all();
+    }
+
+    /// Acts on every change that has been reported so far. The caller holds no lock.
+    pub(super) fn catch_up(&self) {
+        if let Some(watch) = &self.outside.watch {
+            let mut buffer = self.outside.buffer.lock();
+            // Bounded, so that a storm cannot hold a request for ever. The queue is never longer than this.
+            for _ in 0..32 {
+                let Some((events, more)) = watch.take(&mut buffer) else { break };
+                for event in events {
+                    match event {
+                        Event::Overflow => self.doubt_everything(),
+                        // A node that has gone meanwhile needs nothing.
+                        Event::Change(change) => drop(self.apply_change(&change)),
+                    }
+                }
+                if !more {
+                    break;
+                }
+            }
+        }
+        if self.outside.partial.load(Ordering::Relaxed) {
+            let mut checked = self.outside.protected_checked.lock();
+            if checked.elapsed() > UNWATCHED_TTL {
+                self.sanitizer.learn(self.sanitizer.protected.changed_values());
+                *checked = Instant::now();
+            }
+        }
+    }
+
+    fn apply_change(&self, change: &Change) -> Io<()> {
+        let _paths = self.paths.read();
+        let nodes = self.nodes.lock();
+        let dir = Some(nodes.id_of(change.dir))
+            .filter(|&id| nodes.get(id).is_ok_and(|node| node.kind == FileType::Directory));
+        let layer = dir.and_then(|id| nodes.get(id).ok()).map(|node| node.layer);
+        // The watch's own path is not kept up for the overlay, and the table's may be behind an outside move.
+        let dir_path = dir
+            .filter(|_| layer == Some(Layer::Git))
+            .and_then(|id| nodes.path(id).ok())
+            .unwrap_or_else(|| change.dir_path.clone());
+        drop(nodes);
+        let Some(name) = &change.name else {
+            if let Some(dir) = dir {
+                self.notify(Notice::Content(dir));
+            }
+            return Ok(());
+        };
+
+        let path = dir_path.join(name);
+        let renamed = change.appeared() || change.vanished();
+        if change.is_dir() && change.appeared() && !crate::sanitize::is_git_path(&path) {
+            self.survey(&path);
+        }
+        // Resolving a protected file also learns its values, and marks it for its other names.
+        let now = self.resolve(&path).unwrap_or(Resolved::Absent);
+        let entry = if let Resolved::Entry(entry) = &now { Some(entry) } else { None };
+        if entry.is_none_or(|entry| entry.layer == Layer::Private) && !matches!(now, Resolved::Absent) {
+            self.withdraw(&path);
+        }
+
+        let mut nodes = self.nodes.lock();
+        let named = dir.and_then(|dir| nodes.child(dir, name));
+        let current = entry.and_then(|entry| match entry.layer {
+            Layer::Private => named.filter(|&id| nodes.get(id).is_ok_and(|node| node.layer == Layer::Private)),
+            _ => Some(nodes.id_of(entry.stat.id)).filter(|&id| nodes.get(id).is_ok_and(|node| node.is(&entry.stat))),
+        });
+        if let (Some(id), Some(entry)) = (current, entry) {
+            if let Some(content) =
+                nodes.get(id)?.content.as_ref().filter(|_| change.written() && entry.layer != Layer::Private)
+            {
+                content.doubted.store(true, Ordering::Release);
+            }
+            if let Some(dir) =
+                dir.filter(|_| named != current && nodes.get(id).is_ok_and(|node| node.file == entry.stat.id))
+            {
+                nodes.link(id, dir, name, !entry.stat.is_dir() && entry.stat.nlink > 1);
+            }
+            self.notify(if change.written() || renamed { Notice::Content(id) } else { Notice::Attrs(id) });
+        }
+        let Some(parent) = dir else { return Ok(()) };
+        let gone = named.filter(|_| named != current);
+        if let Some(node) = gone {
+            if nodes.child(parent, name) == gone {
+                nodes.unlink(parent, name);
+            }
+            self.notify(if change.is_dir() {
+                Notice::Attrs(node)
+            } else {
+                Notice::Gone { parent, name: name.clone(), node }
+            });
+        }
+        drop(nodes);
+        if renamed || gone.is_some() {
+            self.notify(Notice::Name { parent, name: name.clone() });
+            self.notify(Notice::Content(parent));
+        }
+        if layer == Some(Layer::Project) {
+            self.echo(change, parent, &path, &now);
+        }
+        Ok(())
+    }
+
+    /// Tells watchers inside the view of a change to something that they can see.
+    fn echo(&self, change: &Change, parent: u64, path: &Path, now: &Resolved) {
+        let echo = |what, kind| self.notify(Notice::Echo(Echo { path: path.to_owned(), parent, what, kind }));
+        match now {
+            Resolved::Hidden(..) => {}
+            Resolved::Absent => {
+                let was_visible = self.sanitizer.verdict(path, change.is_dir()).cover
+                    != crate::policy::paths::Cover::Hidden
+                    && !crate::sanitize::is_git_path(path);
+                if change.vanished() && was_visible {
+                    echo(Happened::Removed, if change.is_dir() { FileType::Directory } else { FileType::RegularFile });
+                }
+            }
+            Resolved::Entry(entry) if entry.layer == Layer::Git || entry.has_copy => {}
+            Resolved::Entry(entry) => {
+                let kind = entry.stat.kind();
+                let has_news = kind == FileType::RegularFile && (entry.layer == Layer::Project || entry.stat.size > 0);
+                if change.appeared() {
+                    echo(Happened::Created, kind);
+                }
+                if has_news && (change.written() || change.appeared()) {
+                    echo(Happened::Written, kind);
+                } else if entry.layer == Layer::Project && !change.appeared() {
+                    echo(Happened::Touched, kind);
+                }
+            }
+        }
+    }
+
+    /// The real file at `path` is protected. If the kernel knows it as an ordinary file, by another name, that ends.
+    fn withdraw(&self, path: &Path) {
+        let Ok(stat) = self.sanitizer.tree().stat(path) else { return };
+        let stat = if stat.kind() == FileType::Symlink {
+            self.sanitizer.protected.target_of(path).unwrap_or(stat)
+        } else {
+            stat
+        };
+        let nodes = self.nodes.lock();
+        let id = nodes.id_of(stat.id);
+        if nodes.get(id).is_ok_and(|node| node.layer == Layer::Project && node.is(&stat)) {
+            self.notify(Notice::Content(id));
+            for (parent, name) in nodes.links(id) {
+                self.notify(Notice::Name { parent, name });
+                self.notify(Notice::Content(parent));
+            }
+        }
+    }
+
+    fn survey(&self, start: &Path) {
+        self.sanitizer.survey(start, &|path, dir, stat| _ = self.outside.add(path, dir, stat));
+    }
+
+    /// Events were lost: anything may have changed.
+    fn doubt_everything(&self) {
+        self.survey(Path::new(""));
+        let nodes = self.nodes.lock();
+        let (ids, names) = (nodes.ids(), nodes.names());
+        let dirs: Vec<_> = ids
+            .iter()
+            .filter_map(|&id| {
+                Some((
+                    id,
+                    nodes.get(id).ok().filter(|node| node.kind == FileType::Directory)?.layer,
+                    nodes.path(id).ok()?,
+                ))
+            })
+            .collect();
+        drop(nodes);
+        let name = |parent, name: &OsStr| self.notify(Notice::Name { parent, name: name.to_owned() });
+        names.iter().for_each(|(parent, known)| name(*parent, known));
+        // The kernel may remember any name that exists now as absent.
+        for (id, layer, path) in dirs {
+            let entries = self.tree(layer).open_dir(&path).and_then(backing::list).unwrap_or_default();
+            entries
+                .iter()
+                .filter(|entry| self.nodes.lock().child(id, &entry.name).is_none())
+                .for_each(|entry| name(id, &entry.name));
+        }
+        ids.into_iter().for_each(|id| self.notify(Notice::Content(id)));
+    }
+
+    /// The known values have changed. A file is checked when it is next opened, so only open ones need telling.
+    pub fn rules_changed(&self) {
+        let open: Vec<u64> = self.handles.lock().values().map(|handle| handle.node).collect();
+        open.into_iter().for_each(|id| self.notify(Notice::Content(id)));
+    }
+}

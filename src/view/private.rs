@@ -1,0 +1,79 @@
+//! The agent's private copies of emptied files.
+
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, AtFlags, RenameFlags, Timespec, Timestamps};
+
+use super::View;
+use super::resolve::Entry;
+use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
+use crate::redact;
+
+/// A larger env file is emptied even with `env_files = "keys"`.
+const KEYS_LIMIT: u64 = 1 << 20;
+
+/// The overlay's note of what the copy at `path` started as, if it did not start empty.
+pub(crate) fn base_of(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(OWN_SUFFIX);
+    name.into()
+}
+
+/// Removes a private copy.
+pub(crate) fn remove(project: &Tree, overlay: &Tree, path: &Path) -> Io<()> {
+    let (dir, name) = overlay.parent(path)?;
+    fs::unlinkat(&dir, name, AtFlags::empty())?;
+    let _ = fs::unlinkat(&dir, base_of(Path::new(name)), AtFlags::empty());
+    touch_parent(project, path);
+    Ok(())
+}
+
+/// Gives the real directory the new time that it would have natively. Other mounts learn of the change by it.
+pub(super) fn touch_parent(project: &Tree, path: &Path) {
+    let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+    if let Ok((dir, _)) = project.parent(path) {
+        let _ = fs::utimensat(dir, ".", &Timestamps { last_access: now, last_modification: now }, AtFlags::empty());
+    }
+}
+
+impl View {
+    pub(super) fn shows_keys(&self, path: &Path, real: &Stat) -> bool {
+        self.sanitizer.env_keys && real.is_file() && real.size <= KEYS_LIMIT && redact::is_env_file(path)
+    }
+
+    /// What an emptied file holds until the agent changes it.
+    pub(super) fn initial_content(&self, path: &Path) -> Io<Vec<u8>> {
+        let tree = self.sanitizer.tree();
+        match present(tree.stat(path))? {
+            Some(real) if self.shows_keys(path, &real) => {
+                Ok(self.sanitizer.render_keys(path, tree.read(path, KEYS_LIMIT)?))
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Makes sure that an emptied file has its private copy.
+    pub(super) fn copy_up(&self, path: &Path, entry: &Entry) -> Io<()> {
+        if entry.has_copy {
+            return Ok(());
+        }
+        let content = self.keep_base(path)?;
+        let (dir, name) = self.overlay.make_parent(path)?;
+        let draft = Draft::new(std::os::fd::AsFd::as_fd(&dir), entry.stat.permissions())?;
+        backing::write_all_at(&draft.file, &content, 0)?;
+        let _ = std::os::unix::fs::fchown(&draft.file, Some(entry.stat.uid), Some(entry.stat.gid));
+        match draft.finish(name, RenameFlags::NOREPLACE) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            Err(other) => Err(other),
+        }
+    }
+
+    /// Notes what the agent was shown of `path`, so that `review` can tell its edits from placeholders. Returns it.
+    pub(super) fn keep_base(&self, path: &Path) -> Io<Vec<u8>> {
+        let content = self.initial_content(path)?;
+        if !content.is_empty() {
+            self.overlay.replace(&base_of(path), &content, 0o600)?;
+        }
+        Ok(content)
+    }
+}

@@ -1,0 +1,233 @@
+//! What the view has at a path, and the real file behind a node.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::FileType;
+
+use super::nodes::Layer;
+use super::{Attr, Caller, Git, UNWATCHED_TTL, View, WATCHED_TTL};
+use crate::audit::Action;
+use crate::backing::{self, Errno, Io, Stat, present};
+use crate::policy::paths::{Cover, Verdict};
+use crate::sanitize::is_git_path;
+
+pub(crate) enum Lookup {
+    Found(Attr),
+    /// Nothing is there, and the kernel may remember that for so long.
+    Absent(Duration),
+}
+
+pub(super) enum Resolved {
+    Absent,
+    /// With the rule, and whether anything is really there.
+    Hidden(String, bool),
+    Entry(Entry),
+}
+
+pub(super) struct Entry {
+    pub layer: Layer,
+    /// As it is shown.
+    pub stat: Stat,
+    pub verdict: Verdict,
+    /// For an emptied file: which of the real file and the private copy exist.
+    pub has_real: bool,
+    pub has_copy: bool,
+}
+
+impl Entry {
+    pub fn new(layer: Layer, stat: Stat, verdict: Verdict) -> Self {
+        Self { layer, stat, verdict, has_real: layer == Layer::Project, has_copy: layer == Layer::Private }
+    }
+}
+
+/// A node's real file, by a descriptor that may be path-only.
+pub(super) struct Target {
+    pub path: PathBuf,
+    pub layer: Layer,
+    pub fd: OwnedFd,
+    pub stat: Stat,
+}
+
+impl View {
+    pub(super) fn resolve(&self, path: &Path) -> Io<Resolved> {
+        let real = if is_git_path(path) { None } else { present(self.sanitizer.tree().stat(path))? };
+        self.resolve_known(path, real)
+    }
+
+    /// `real` is what the project has at `path`, unless the path is a git one.
+    pub(super) fn resolve_known(&self, path: &Path, real: Option<Stat>) -> Io<Resolved> {
+        if is_git_path(path) {
+            return self.resolve_git(path);
+        }
+        let protected = &self.sanitizer.protected;
+        let verdict = real.as_ref().map_or_else(|| protected.by_path(path, false), |stat| protected.of(path, stat));
+        if let Some(stat) = &real {
+            self.sanitizer.learn(protected.note(path, stat, &verdict));
+        }
+        Ok(match (verdict.cover, real) {
+            (Cover::Hidden, _) => Resolved::Hidden(verdict.pattern().to_owned(), real.is_some()),
+            (Cover::Visible, Some(stat)) => Resolved::Entry(Entry::new(Layer::Project, stat, verdict)),
+            (Cover::Visible, None) => Resolved::Absent,
+            (Cover::Emptied, _) => {
+                let copy = present(self.overlay.stat(path))?.filter(Stat::is_file);
+                let Some(stat) = copy.or_else(|| real.map(|real| self.as_emptied(path, real))) else {
+                    return Ok(Resolved::Absent);
+                };
+                Resolved::Entry(Entry {
+                    layer: Layer::Private,
+                    stat,
+                    verdict,
+                    has_real: real.is_some(),
+                    has_copy: copy.is_some(),
+                })
+            }
+        })
+    }
+
+    fn resolve_git(&self, path: &Path) -> Io<Resolved> {
+        let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
+        let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };
+        Ok(match served {
+            Some(stat) => Resolved::Entry(Entry::new(Layer::Git, stat, Verdict::default())),
+            None if is_top && present(self.sanitizer.tree().stat(path))?.is_some() => {
+                Resolved::Hidden(".git".into(), true)
+            }
+            None => Resolved::Absent,
+        })
+    }
+
+    /// Whether the `.git` at `path` comes from the overlay.
+    pub(super) fn serves_git(&self, path: &Path) -> bool {
+        let allowed = match self.options.git {
+            Git::All | Git::ReadOnly => true,
+            Git::Nested => path.components().count() > 1,
+            Git::None => false,
+        };
+        allowed && self.sanitizer.verdict(path, true).cover != Cover::Hidden
+    }
+
+    /// The attributes of an emptied file that has no private copy. A link or a pipe shows as a plain file too.
+    fn as_emptied(&self, path: &Path, real: Stat) -> Stat {
+        let size = if self.shows_keys(path, &real) { real.size } else { 0 };
+        let permissions = if real.kind() == FileType::Symlink { 0o600 } else { real.permissions() };
+        Stat { mode: libc::S_IFREG | permissions, nlink: 1, rdev: 0, size, blocks: size.div_ceil(512), ..real }
+    }
+
+    pub fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Io<Lookup> {
+        let _paths = self.paths.read();
+        let path = self.path_in(parent, name)?;
+        match self.resolve(&path)? {
+            Resolved::Entry(entry) => Ok(Lookup::Found(self.enter(parent, name, &path, &entry)?)),
+            Resolved::Hidden(rule, _) => {
+                self.request(caller, "lookup").record(Action::Hidden, &path, &rule);
+                // Never cached, so that each attempt reaches the log.
+                Ok(Lookup::Absent(Duration::ZERO))
+            }
+            Resolved::Absent => {
+                // Another mount can make a private copy, or a `.git`, with no event in this directory.
+                let in_overlay = name == ".git" || self.sanitizer.verdict(&path, false).cover == Cover::Emptied;
+                let watched = self.nodes.lock().get(parent)?.watched;
+                Ok(Lookup::Absent(if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL }))
+            }
+        }
+    }
+
+    pub(super) fn path_in(&self, parent: u64, name: &OsStr) -> Io<PathBuf> {
+        let mut path = self.nodes.lock().path(parent)?;
+        path.push(name);
+        Ok(path)
+    }
+
+    /// Hands `entry` to the kernel, which will forget it in time.
+    pub(super) fn enter(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry) -> Io<Attr> {
+        // Watched before the kernel can cache anything in it.
+        let watched = entry.stat.is_dir() && self.outside.watch(self.tree(entry.layer), path, &entry.stat);
+        let mut nodes = self.nodes.lock();
+        let id = nodes.intern(parent, name, &entry.stat, entry.layer);
+        nodes.get_mut(id)?.watched = watched;
+        self.attr(&mut nodes, id, entry.stat, entry.has_copy)
+    }
+
+    pub(super) fn attr(&self, nodes: &mut super::Nodes, id: u64, mut stat: Stat, is_copy: bool) -> Io<Attr> {
+        let ttl = match nodes.is_watched(id) {
+            // `review` changes private copies, and the overlay's directories are not watched.
+            _ if is_copy => Duration::ZERO,
+            true => WATCHED_TTL,
+            false => UNWATCHED_TTL,
+        };
+        let node = nodes.get_mut(id)?;
+        node.told = told(&stat);
+        if self.options.own_ids {
+            (stat.uid, stat.gid) = self.owner;
+        }
+        Ok(Attr { node: id, generation: node.generation, stat, ttl })
+    }
+
+    pub fn forget(&self, id: u64, count: u64) {
+        let gone = self.nodes.lock().forget(id, count);
+        drop(gone);
+    }
+
+    /// The emptied file that a private node stands for, if it still has a name.
+    pub(super) fn private_entry(&self, id: u64) -> Io<Option<(PathBuf, Entry)>> {
+        let nodes = self.nodes.lock();
+        let (Layer::Private, Ok(path)) = (nodes.get(id)?.layer, nodes.path(id)) else { return Ok(None) };
+        drop(nodes);
+        Ok(match self.resolve(&path)? {
+            Resolved::Entry(entry) if entry.layer == Layer::Private => Some((path, entry)),
+            _ => None,
+        })
+    }
+
+    /// Finds a node's file: by a name, or else by a descriptor. `ESTALE` makes the kernel look its path up again.
+    pub(super) fn target(&self, id: u64) -> Io<Target> {
+        let nodes = self.nodes.lock();
+        let (layer, remains) = nodes.get(id).map(|node| (node.layer, node.remains()))?;
+        let paths: Vec<PathBuf> = nodes.path(id).into_iter().chain(nodes.other_paths(id)).collect();
+        drop(nodes);
+        for path in paths {
+            let Some(fd) = present(self.tree(layer).pin(&path))? else { continue };
+            let stat = Stat::of(&fd)?;
+            if layer == Layer::Private || self.nodes.lock().get(id)?.is(&stat) {
+                return Ok(Target { path, layer, fd, stat });
+            }
+        }
+        let open = self
+            .handles
+            .lock()
+            .values()
+            .filter(|handle| handle.node == id)
+            .find_map(|handle| Some((handle.file()?, handle.path.clone())));
+        let (fd, path) = match (open, remains) {
+            (Some((file, path)), _) => (file.as_fd().try_clone_to_owned(), path),
+            (None, Some(remains)) => (remains.fd.try_clone(), remains.path.clone()),
+            (None, None) => return Err(Errno::STALE),
+        };
+        let fd = fd.map_err(backing::errno)?;
+        Ok(Target { path, layer, stat: Stat::of(&fd)?, fd })
+    }
+
+    /// The verdict for a file that the kernel already knows. It may have become protected since, by a rename or a
+    /// link made outside; then the node must not reach it.
+    pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Io<Verdict> {
+        match layer {
+            Layer::Git => Ok(Verdict::default()),
+            Layer::Private => Ok(self.sanitizer.verdict(path, false)),
+            Layer::Project => Some(self.sanitizer.protected.of(path, stat))
+                .filter(|verdict| verdict.cover == Cover::Visible)
+                .ok_or(Errno::STALE),
+        }
+    }
+
+    pub(super) fn is_scanned(&self, layer: Layer, verdict: &Verdict) -> bool {
+        self.sanitizer.masks && layer != Layer::Git && verdict.unscanned.is_none()
+    }
+}
+
+/// What the kernel must have right for reads to end in the right place.
+pub(super) fn told(stat: &Stat) -> u32 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&stat.size.to_le_bytes(), stat.stamp().mtime as u64) as u32
+}
