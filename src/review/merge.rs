@@ -5,7 +5,7 @@ use std::ops::Range;
 use bstr::ByteSlice;
 
 use crate::redact::Span;
-use crate::redact::dotenv::{self, Item};
+use crate::redact::dotenv;
 use crate::secret::Secret;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -26,10 +26,19 @@ pub(super) struct Merged {
     pub changes: Vec<(char, Vec<u8>, &'static str)>,
 }
 
+struct Item {
+    range: Range<usize>,
+    key: Option<String>,
+    value: Option<Secret>,
+}
+
 /// Entries by dotenv syntax, or else plain lines.
 fn items(text: &[u8], by_key: bool) -> Vec<Item> {
     if by_key {
-        return dotenv::parse(text);
+        return dotenv::parse(text)
+            .into_iter()
+            .map(|item| Item { range: item.range, key: item.key, value: item.value })
+            .collect();
     }
     let mut start = 0;
     let line = |line: &[u8]| {
@@ -133,7 +142,7 @@ fn restored(text: &[u8], real: &[u8], masked: &[Span]) -> Vec<u8> {
 
 /// The comment that ends an entry, with the space before it: the first `#` from which on the value does not change.
 fn comment_of(entry: &[u8]) -> &[u8] {
-    let whole = dotenv::parse(entry);
+    let whole = items(entry, true);
     let mut starts = entry.find_iter("#").map(|at| (at, entry[..at].trim_ascii_end().len()));
     let start = starts.find(|&(at, end)| end < at && whole.first().is_some_and(|item| sets(&entry[..end], item)));
     start.map_or(b"", |(_, end)| &entry[end..])
