@@ -8,10 +8,11 @@ use std::process::ExitCode;
 
 use jiff::{Timestamp, ZonedDateTime};
 
-use super::shared::{LogFlag, ProjectFlag, print};
+use super::shared::{LogFlag, ProjectFlag, outside_only, print};
 use crate::audit::report::{Listing, Page, Summary};
 use crate::audit::{self, Action, Check, Filter, Line, Link, PathPattern, Reader, Record};
 use crate::error::{Context, Error, Result};
+use crate::fuse::mountpoint::view_around;
 use crate::project::Project;
 use crate::state::{self, State};
 use crate::text::{count, shown};
@@ -112,14 +113,16 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(args.exit_code && events.matched)))
 }
 
-/// The log, and what to call it. Below a project's root, it is that project's. No policy is read: a broken one must
+/// The log, and what to call it. Below a project's root or in its view, it is that project's. No policy is read: a broken one must
 /// not keep anyone from the log.
 fn locate(args: &Args) -> Result<(PathBuf, String)> {
     if let Some(log) = &args.log.audit_log {
         return Ok((state::resolved(log), shown(log)));
     }
+    outside_only("audit")?;
     let start = Project::root(&args.project.project)?;
-    let default_log = |root: &Path| Ok(state::resolved(&State::of(root)?.dir().join("audit.jsonl")));
+    let start = view_around(&start)?.map_or(start, |(_, project)| project);
+    let default_log = |root: &Path| Ok(state::resolved(&State::of(root)?.audit_log()));
     for root in start.ancestors() {
         let log = default_log(root)?;
         if Reader::exists(&log) {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use self::diagnose::Status;
-use super::shared::print;
+use super::shared::{outside_only, print};
 use crate::error::{Context, Error, Result};
 use crate::text::{count, shown};
 
@@ -37,6 +37,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     if args.apparmor_profile {
         return print(profile()?.trim_end()).map(|()| ExitCode::SUCCESS);
     }
+    outside_only("doctor")?;
     let findings = diagnose::diagnose(&facts::Facts::gather()?);
     let problems = findings.iter().filter(|finding| finding.status == Status::Fail).count();
     if args.json {
