@@ -1,5 +1,7 @@
 //! `[git]`: whether the agent gets a shadow repository.
 
+use std::num::NonZeroUsize;
+
 use serde::Deserialize;
 
 use super::Origin;
@@ -9,6 +11,7 @@ use crate::error::Result;
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Layer {
     mode: Option<Mode>,
+    history: Option<NonZeroUsize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -19,9 +22,17 @@ pub(crate) enum Mode {
     Hidden,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Git {
     pub mode: Mode,
+    /// How many of the newest commits the shadow gets.
+    pub history: usize,
+}
+
+impl Default for Git {
+    fn default() -> Self {
+        Self { mode: Mode::default(), history: 2000 }
+    }
 }
 
 impl Git {
@@ -31,6 +42,7 @@ impl Git {
         {
             self.mode = mode;
         }
+        self.history = layer.history.map_or(self.history, NonZeroUsize::get);
         Ok(())
     }
 }

@@ -1,0 +1,200 @@
+//! The real repository, reached only through git's plumbing.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bstr::ByteSlice;
+
+use super::command::{self, Git, Programs};
+use super::object::{Format, Id};
+use super::path::TreePath;
+use super::refs::{BRANCHES, HEAD, OPERATIONS, Refs, Target};
+use super::tree::Edits;
+use crate::error::{Error, Result};
+use crate::text::shown;
+
+/// What the real reflog says of each change.
+const REASON: &str = "veilfs: from the view";
+
+/// The effective configuration: each key with its value, later ones overriding earlier ones.
+pub(super) struct Config(pub Vec<(String, String)>);
+
+impl Config {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().rev().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+    }
+
+    fn is_on(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| ["true", "yes", "on", "1"].contains(&value.to_lowercase().as_str()))
+    }
+
+    /// The names of the filter drivers, which are commands that git runs on the work tree's files.
+    fn filters(&self) -> Vec<&str> {
+        let mut names: Vec<_> =
+            self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0)).collect();
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
+pub(super) struct Repository {
+    pub git: Git,
+    /// Where the refs and objects are. It differs from the git directory in an added work tree.
+    pub common: PathBuf,
+    /// The project's place in the work tree.
+    pub prefix: TreePath,
+    pub format: Format,
+}
+
+impl Repository {
+    /// The repository that tracks the project at `root`.
+    pub fn find(root: &Path) -> Result<Option<Self>> {
+        // Git's own search would also take the project for a bare repository, if the agent made it look like one.
+        let Some(top) = root.ancestors().find(|dir| dir.join(".git").symlink_metadata().is_ok()) else {
+            return Ok(None);
+        };
+        let programs = Programs::outside(root);
+        let mut ask = programs.git();
+        ask.current_dir(top).env("GIT_CEILING_DIRECTORIES", top.parent().unwrap_or(top));
+        ask.args(["rev-parse", "--path-format=absolute", "--show-object-format"]);
+        let answer = command::run(ask.args(["--git-dir", "--git-common-dir", "--show-toplevel"]), b"")?;
+        let lines: Vec<&Path> = answer.lines().map(|line| Path::new(OsStr::from_bytes(line))).collect();
+        let [format, git_dir, common, work_tree] = lines[..] else {
+            return Err(Error::failure("git 2.31 or later is needed"));
+        };
+        if work_tree != top {
+            return Err(Error::failure(format!("the repository's work tree is {}", shown(work_tree))));
+        }
+        let repository = Self {
+            git: Git { programs, git_dir: git_dir.into(), start_in: top.into() },
+            common: common.into(),
+            prefix: TreePath::new(root.strip_prefix(top).unwrap_or(root).as_os_str().as_bytes()),
+            format: if format == Path::new("sha256") { Format::Sha256 } else { Format::Sha1 },
+        };
+        Ok((top == root || repository.tracks("")?).then_some(repository))
+    }
+
+    /// Whether the index has a file in the project that fits this pathspec magic.
+    fn tracks(&self, magic: &str) -> Result<bool> {
+        let pathspec = [format!(":(top,literal{magic})").as_bytes(), self.prefix.bytes()].concat();
+        Ok(!self.git.run([OsStr::new("ls-files"), OsStr::from_bytes(&pathspec)])?.is_empty())
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        let listing = self.git.run(["config", "-z", "--list"])?;
+        let items = listing.split_str("\0").filter_map(|item| item.to_str().ok()).filter(|item| !item.is_empty());
+        let pairs = items.map(|item| item.split_once('\n').unwrap_or((item, "true")));
+        Ok(Config(pairs.map(|(key, value)| (key.into(), value.into())).collect()))
+    }
+
+    /// Refuses a repository in which the agent's git would write false files or false commits.
+    pub fn check_supported(&self, config: &Config) -> Result<()> {
+        let promisor = |key: &str| key.starts_with("remote.") && key.ends_with(".promisor") && config.is_on(key);
+        if config.get("extensions.partialclone").is_some() || config.0.iter().any(|(key, _)| promisor(key)) {
+            return Err(Error::failure("it is a partial clone, which lacks the content of its history"));
+        }
+        if config.is_on("core.sparsecheckout") {
+            return Err(Error::failure("it is a sparse checkout; `git sparse-checkout disable` ends that"));
+        }
+        for name in config.filters() {
+            if self.tracks(&format!(",attr:filter={name}"))? {
+                let name = if name == "lfs" { "Git LFS".into() } else { format!("the {} filter", shown(name)) };
+                return Err(Error::failure(format!("it stores files through {name}, which cannot run in the view")));
+            }
+        }
+        Ok(())
+    }
+
+    /// `HEAD`, the branches, the remote-tracking branches and the tags.
+    pub fn refs(&self) -> Result<Refs> {
+        let format = "--format=%(refname) %(objectname) %(symref)";
+        let listing = self.git.run(["for-each-ref", format, BRANCHES, "refs/remotes/", "refs/tags/"])?;
+        let parse = |line: &[u8]| {
+            let [name, id, symbolic] = line.to_str().ok()?.splitn(3, ' ').collect::<Vec<_>>()[..] else { return None };
+            let target = if symbolic.is_empty() { Target::Id(Id::parse(id)?) } else { Target::Ref(symbolic.into()) };
+            Some((name.to_owned(), target))
+        };
+        let mut refs: Refs = listing.lines().filter_map(parse).collect();
+        let head = match self.git.ask(["symbolic-ref", "-q", HEAD])? {
+            Some(name) => name.trim_end().to_str().ok().map(|name| Target::Ref(name.into())),
+            None => Id::parse(self.git.run(["rev-parse", "--verify", HEAD])?.trim_end()).map(Target::Id),
+        };
+        refs.insert(HEAD.into(), head.ok_or_else(|| Error::failure("the current branch's name is not UTF-8"))?);
+        Ok(refs)
+    }
+
+    /// The commits that `tip` reaches and none of `others` does.
+    pub fn only_in(&self, tip: Id, others: impl IntoIterator<Item = Id>) -> Result<Vec<Id>> {
+        let others: String = others.into_iter().map(|id| format!("^{id}\n")).collect();
+        let input = format!("{tip}\n{others}");
+        let listing = command::run(&mut self.git.command(["rev-list", "--stdin"]), input.as_bytes())?;
+        Ok(listing.lines().filter_map(Id::parse).collect())
+    }
+
+    pub fn merge_base(&self, a: Id, b: Id) -> Result<Option<Id>> {
+        let base = self.git.ask(["merge-base", &a.to_string(), &b.to_string()])?;
+        Ok(base.and_then(|base| Id::parse(base.trim_end())))
+    }
+
+    /// Refuses to move `name`, a branch or `HEAD`, while the user's git relies on it.
+    pub fn check_free(&self, name: &str, is_current: bool) -> Result<()> {
+        let operation = OPERATIONS.iter().find(|(file, _)| self.git.git_dir.join(file).exists());
+        if let Some((_, operation)) = operation.filter(|_| is_current) {
+            return Err(Error::failure(format!("a {operation} is under way in the project")));
+        }
+        let added = fs::read_dir(self.common.join("worktrees")).into_iter().flatten().flatten().map(|it| it.path());
+        for dir in added.chain([self.common.clone()]) {
+            let names = |file: &str| fs::read(dir.join(file)).is_ok_and(|text| text.trim_end() == name.as_bytes());
+            if names("rebase-merge/head-name") || names("rebase-apply/head-name") {
+                return Err(Error::failure("a rebase is under way in the project"));
+            }
+        }
+        if !is_current && self.common.join("worktrees").exists() {
+            let listing = self.git.run(["for-each-ref", "--format=%(refname) %(worktreepath)", name])?;
+            let mut places = listing.lines().filter_map(|line| line.strip_prefix(format!("{name} ").as_bytes()));
+            if places.any(|place| !place.is_empty()) {
+                return Err(Error::failure("the branch is checked out in another work tree"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the objects of `pack`, if they pass git's strictest checks.
+    pub fn unpack(&self, pack: &[u8]) -> Result<()> {
+        command::run(&mut self.git.command(["unpack-objects", "-q", "--strict"]), pack).map(drop)
+    }
+
+    /// Moves `name` from `old` to `new` in one step, or not at all.
+    pub fn swap(&self, name: &str, old: Option<Id>, new: Option<Id>) -> Result<()> {
+        let [old, new] = [old, new].map(|id| id.unwrap_or(self.format.null()).to_string());
+        self.git.run(["update-ref", "-m", REASON, "--no-deref", name, &new, &old]).map(drop)
+    }
+
+    pub fn switch_to(&self, branch: &str) -> Result<()> {
+        self.git.run(["symbolic-ref", "-m", REASON, HEAD, branch]).map(drop)
+    }
+
+    pub fn index_file(&self) -> PathBuf {
+        self.git.git_dir.join("index")
+    }
+
+    pub fn update_index(&self, edits: &Edits) -> Result<()> {
+        let mut input = Vec::new();
+        for (path, node) in edits {
+            let (mode, id) = node.map_or((0, self.format.null()), |node| (node.mode, node.id));
+            input.extend([format!("{mode:o} {id}\t").as_bytes(), path.bytes(), b"\0"].concat());
+        }
+        let mut update = self.git.command(["update-index", "-z", "--index-info"]);
+        // Writing an index reads recently changed files, through the filters that the agent's attributes pick.
+        let config = self.config()?;
+        let off = |name| ["clean", "process", "required"].map(|key| format!("filter.{name}.{key}"));
+        let keys: Vec<String> = config.filters().into_iter().flat_map(off).collect();
+        for (n, key) in keys.iter().enumerate() {
+            update.env(format!("GIT_CONFIG_KEY_{n}"), key).env(format!("GIT_CONFIG_VALUE_{n}"), "");
+        }
+        command::run(update.env("GIT_CONFIG_COUNT", keys.len().to_string()), &input).map(drop)
+    }
+}
