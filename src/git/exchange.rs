@@ -189,7 +189,8 @@ impl Exchange {
             }
         }
         if is_first || self.is_stale() || moment == Moment::Running && self.deepen()? {
-            self.wake_in(if self.is_stale() { QUIET } else { Duration::ZERO });
+            let wait = if self.is_stale() { QUIET } else { Duration::ZERO };
+            self.wake_in(wait);
         }
         Ok(())
     }
