@@ -167,7 +167,8 @@ impl Exchange {
         if is_first {
             self.repository.check_supported(&config)?;
         }
-        let is_sound = self.dir.has(COPIED_CONFIG) && self.dir.branches().is_ok() && self.dir.list("objects/pack").is_ok();
+        let is_sound =
+            self.dir.has(COPIED_CONFIG) && self.dir.branches().is_ok() && self.dir.list("objects/pack").is_ok();
         if !is_sound || self.ledger.id_len != self.repository.format.id_len() {
             if !is_first && !self.agent_is_quiet() {
                 return Ok(());
@@ -202,7 +203,8 @@ impl Exchange {
         let is_busy = was_busy || self.dir.is_busy(top);
         self.settled = Some(shown.clone());
         let held = self.land(&shown, is_busy).into_iter();
-        self.ledger.holds = held.map(|(name, reason)| self.hold(name.clone(), shown.get(&name).cloned(), &reason)).collect();
+        self.ledger.holds =
+            held.map(|(name, reason)| self.hold(name.clone(), shown.get(&name).cloned(), &reason)).collect();
         self.save_ledger()?;
         self.publish(&shown, is_busy).inspect_err(|_| self.settled = None)
     }
@@ -255,7 +257,8 @@ impl Exchange {
 
     /// If not, a step is due when it may be.
     pub fn agent_is_quiet(&mut self) -> bool {
-        let left = if self.moment == Moment::Alone { Duration::ZERO } else { QUIET.saturating_sub(self.dir.idle_for()) };
+        let left =
+            if self.moment == Moment::Alone { Duration::ZERO } else { QUIET.saturating_sub(self.dir.idle_for()) };
         if !left.is_zero() {
             self.wake_in(left);
         }
@@ -298,7 +301,10 @@ pub(super) fn set_aside(dir: &Dir, home: &Path) -> Result<()> {
         let to = home.join(ATTIC).join(jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S%.f").to_string());
         create_private(&home.join(ATTIC))?;
         dir.take("", &to)?;
-        tracing::warn!("git: the view's .git was not a shadow of this project's repository; it is now in {}", shown(&to));
+        tracing::warn!(
+            "git: the view's .git was not a shadow of this project's repository; it is now in {}",
+            shown(&to)
+        );
     }
     Ok(())
 }

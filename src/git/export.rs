@@ -52,7 +52,8 @@ impl<'a> Export<'a> {
         if commits.is_empty() {
             return Ok(false);
         }
-        let tops = commits.iter().map(|(_, commit)| self.exchange.project_tree(commit.tree)).collect::<Result<Vec<_>>>()?;
+        let tops =
+            commits.iter().map(|(_, commit)| self.exchange.project_tree(commit.tree)).collect::<Result<Vec<_>>>()?;
         let mut survey = Survey::default();
         for &top in &tops {
             self.survey(TreePath::default(), top, 0, &mut survey)?;
@@ -180,7 +181,8 @@ impl<'a> Export<'a> {
         } else if real.iter().zip(&ids).all(|((_, node), id)| *id == Some(node.id)) {
             Some(if self.exchange.journal.present.contains(&id) { id } else { self.batch.copy(id, &key.0) })
         } else {
-            let kept = real.iter().zip(ids).filter_map(|((name, node), id)| Some((name.clone(), Node { id: id?, ..*node })));
+            let kept =
+                real.iter().zip(ids).filter_map(|((name, node), id)| Some((name.clone(), Node { id: id?, ..*node })));
             Some(self.exchange.shadow.put(Kind::Tree, object::tree_bytes(kept.collect())))
         };
         self.exchange.journal.add(Fact::Tree(key.0, id, shown));
@@ -248,7 +250,8 @@ impl<'a> Export<'a> {
             self.exchange.note_masking();
             self.blobs(std::slice::from_ref(&entry), |path, real, shadow| Some(Fact::Staged(path, real, shadow?)))?;
         }
-        let id = if node.is_blob() { known(self.exchange) } else { Some(node.id).filter(|_| self.exchange.shows(path)) };
+        let id =
+            if node.is_blob() { known(self.exchange) } else { Some(node.id).filter(|_| self.exchange.shows(path)) };
         Ok(id.map(|id| Node { id, ..node }))
     }
 }

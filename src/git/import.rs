@@ -90,7 +90,8 @@ impl Exchange {
         })?;
         let mut import = Import { exchange: self, accepted, facts: Vec::new() };
         for (id, commit) in commits {
-            let mut parents: Vec<_> = commit.parents.iter().map(|&shadow| Parent { shadow, real: real_of[&shadow] }).collect();
+            let mut parents: Vec<_> =
+                commit.parents.iter().map(|&shadow| Parent { shadow, real: real_of[&shadow] }).collect();
             let real_parents = parents.iter().map(|parent| parent.real).collect();
             let replaced = replaces.filter(|_| id == tip).map(|real| Parent { shadow: real, real });
             let first = parents.first().copied();
@@ -232,7 +233,8 @@ impl Import<'_> {
             None => (new, None),
         };
         // The user's own uncommitted change to a read-only file is no change of the agent's.
-        let as_on_disk = || new.is_none_or(Node::is_blob) && self.exchange.work_file(path).is_ok_and(|it| it == content);
+        let as_on_disk =
+            || new.is_none_or(Node::is_blob) && self.exchange.work_file(path).is_ok_and(|it| it == content);
         let is_link = new.is_some_and(|node| node.mode == super::object::SYMLINK);
         if verdict.read_only.is_some() && node != origins.ours && (is_link || !as_on_disk()) {
             self.object(format!("it changes {path}, which is read-only"))?;

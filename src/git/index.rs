@@ -86,7 +86,8 @@ fn parse(mut listing: &[u8], written: u32) -> Option<Index> {
 }
 
 fn bytes(index: &Index, format: Format) -> Vec<u8> {
-    let entries = || index.iter().filter(|(path, _)| path.is_safe()).flat_map(|(p, all)| all.iter().map(move |e| (p, e)));
+    let entries =
+        || index.iter().filter(|(path, _)| path.is_safe()).flat_map(|(p, all)| all.iter().map(move |e| (p, e)));
     let version = 2 + u32::from(entries().any(|(_, entry)| entry.flags > 0xffff));
     let mut data = [&b"DIRC"[..], &version.to_be_bytes(), &(entries().count() as u32).to_be_bytes()].concat();
     for (path, entry) in entries() {

@@ -97,11 +97,16 @@ impl Exchange {
         let mut write = git.command(["pack-objects", "-q", "--delta-base-offset", "--threads=1", window]);
         let objects = self.repository.common.join("objects").into_os_string().into_vec();
         let objects = [b"\"", &objects.replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat();
-        write.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects)).env("GIT_CONFIG_GLOBAL", "/dev/null");
+        write
+            .env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects))
+            .env("GIT_CONFIG_GLOBAL", "/dev/null");
         let input: String = batch.copies.iter().map(line).collect();
         let checksum = command::run(write.args(["--compression=1", "--max-pack-size=0"]).arg(&base), input.as_bytes())?;
-        let checksum = Id::parse(checksum.trim_end()).ok_or_else(|| Error::failure("git pack-objects named no pack"))?;
-        let file = |extension| base.with_file_name(format!("{}-{checksum}.{extension}", base.file_name().unwrap_or_default().display()));
+        let checksum =
+            Id::parse(checksum.trim_end()).ok_or_else(|| Error::failure("git pack-objects named no pack"))?;
+        let file = |extension| {
+            base.with_file_name(format!("{}-{checksum}.{extension}", base.file_name().unwrap_or_default().display()))
+        };
         self.install_pack(checksum, [file("pack"), file("idx")], batch)
     }
 
@@ -109,7 +114,9 @@ impl Exchange {
         let name = format!("{}-{checksum}", if batch.purpose == Purpose::Carry { "pack" } else { DERIVED });
         if batch.purpose == Purpose::Deepen {
             // Git searches the newest packs first.
-            File::open(&data).and_then(|it| it.set_modified(SystemTime::UNIX_EPOCH)).context(|| "cannot date a pack")?;
+            File::open(&data)
+                .and_then(|it| it.set_modified(SystemTime::UNIX_EPOCH))
+                .context(|| "cannot date a pack")?;
         }
         self.dir.place(&data, format!("objects/pack/{name}.pack"))?;
         self.dir.place(&index, format!("objects/pack/{name}.idx"))?;
@@ -120,7 +127,8 @@ impl Exchange {
     /// Tells git which objects have twins, and where the history ends.
     fn publish_history(&mut self) -> Result<()> {
         let commits = self.journal.commits.iter().map(|(id, commit)| (id, &commit.twin));
-        let twins = commits.chain(&self.journal.tags).filter_map(|(id, twin)| Some((format!("{REPLACEMENTS}{id}"), (*twin)?)));
+        let twins =
+            commits.chain(&self.journal.tags).filter_map(|(id, twin)| Some((format!("{REPLACEMENTS}{id}"), (*twin)?)));
         let twins = twins.collect();
         if self.dir.packed(REPLACEMENTS)? != twins {
             self.dir.edit_packed(|refs| {
@@ -131,6 +139,10 @@ impl Exchange {
         let ends = self.journal.boundary().flat_map(|(&id, commit)| [Some(id), commit.twin]).flatten();
         let mut lines: Vec<String> = ends.map(|id| format!("{id}\n")).collect();
         lines.sort_unstable();
-        if lines.is_empty() { self.dir.remove("shallow") } else { self.dir.ensure("shallow", lines.concat().as_bytes()) }
+        if lines.is_empty() {
+            self.dir.remove("shallow")
+        } else {
+            self.dir.ensure("shallow", lines.concat().as_bytes())
+        }
     }
 }

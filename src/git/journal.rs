@@ -37,7 +37,10 @@ pub(super) struct Written {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Fact {
     /// The first line. A new generation starts with each rebuild.
-    Journal { version: u32, generation: u64 },
+    Journal {
+        version: u32,
+        generation: u64,
+    },
     Tree(TreePath, Id, Option<Id>),
     Blob(TreePath, Id, Option<Id>),
     /// A blob that is in no commit.

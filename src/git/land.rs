@@ -5,10 +5,10 @@ use std::path::Path;
 
 use super::exchange::Exchange;
 use super::import::Rebuilt;
+use super::index;
 use super::object::Id;
 use super::refs::{self, BRANCHES, HEAD, Refs, Target};
 use super::tree::Edits;
-use super::index;
 use crate::error::{Error, Result};
 use crate::text::{count, shown};
 
@@ -158,7 +158,8 @@ impl Exchange {
         if self.is_current(name) {
             return Err(Error::failure("it deletes the branch that the project is on"));
         }
-        if !accepted && (!self.ledger.created.contains(name) || self.real_refs.get(name) != self.ledger.refs.get(name)) {
+        if !accepted && (!self.ledger.created.contains(name) || self.real_refs.get(name) != self.ledger.refs.get(name))
+        {
             return Err(Error::failure("it deletes a branch of yours"));
         }
         self.repository.check_free(name, false)?;

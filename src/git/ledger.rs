@@ -68,7 +68,10 @@ pub(super) fn save<T: Serialize>(file: &Path, content: &T) -> Result<()> {
 pub(super) fn replace(file: &Path, bytes: &[u8]) -> Result<()> {
     let new = file.with_extension("new");
     let write = |mut out: File| out.write_all(bytes).and_then(|()| out.sync_data());
-    File::create(&new).and_then(write).and_then(|()| fs::rename(&new, file)).context(|| format!("cannot write {}", shown(file)))
+    File::create(&new)
+        .and_then(write)
+        .and_then(|()| fs::rename(&new, file))
+        .context(|| format!("cannot write {}", shown(file)))
 }
 
 pub(super) fn check_version(version: u32, file: &Path) -> Result<()> {

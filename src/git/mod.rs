@@ -75,7 +75,9 @@ impl Shadow {
                 && sanitizer.verdict(inside, true).cover != Cover::Hidden
             {
                 let inside = shown(inside);
-                return Err(Error::failure(format!("the repository is in plain view at {inside}; add it to paths.hide")));
+                return Err(Error::failure(format!(
+                    "the repository is in plain view at {inside}; add it to paths.hide"
+                )));
             }
         }
         let bell = Arc::new(Bell::new()?);

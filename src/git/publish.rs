@@ -124,7 +124,8 @@ impl Exchange {
     fn moves(&mut self, shown: &Refs, wanted: &Refs) -> Result<Vec<String>> {
         let added: Vec<_> = self.dir.work_trees()?.into_iter().skip(1).collect();
         let known = shown.keys().chain(wanted.keys()).chain(self.ledger.refs.keys());
-        let names: BTreeSet<String> = known.filter(|name| *name == HEAD || name.starts_with(BRANCHES)).cloned().collect();
+        let names: BTreeSet<String> =
+            known.filter(|name| *name == HEAD || name.starts_with(BRANCHES)).cloned().collect();
         let mut moves = Vec::new();
         for name in names {
             let (old, new) = (shown.get(&name), wanted.get(&name));
@@ -182,7 +183,8 @@ impl Exchange {
             return Ok(true);
         }
 
-        let inside = |(full, entries): (TreePath, _)| Some((TreePath::new(self.repository.prefix.below(&full)?), entries));
+        let inside =
+            |(full, entries): (TreePath, _)| Some((TreePath::new(self.repository.prefix.below(&full)?), entries));
         let real: Index = index::read(&self.repository.git, &file)?.into_iter().filter_map(inside).collect();
         let seen = self.seen_index()?;
         let staged = real.keys().chain(seen.keys()).filter(|path| in_step && real.get(*path) != seen.get(*path));

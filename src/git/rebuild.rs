@@ -38,7 +38,9 @@ impl Exchange {
 
         let mut tips = self.missing_tips();
         for id in self.mentions()? {
-            let _ = unknown_commits(&mut self.shadow, id, |id| Ok(old.to_real(id).inspect(|&real| tips.push(real)).is_some()));
+            let _ = unknown_commits(&mut self.shadow, id, |id| {
+                Ok(old.to_real(id).inspect(|&real| tips.push(real)).is_some())
+            });
         }
         let mut export = Export::new(self);
         export.batch.purpose = Purpose::Build;
@@ -68,7 +70,9 @@ impl Exchange {
     pub fn retire(&mut self, files: &[PathBuf]) -> Result<()> {
         let mut groups: BTreeMap<(&Path, bool), Vec<&OsStr>> = BTreeMap::new();
         for file in files {
-            let (Some(dir), Some(name), Some(stem)) = (file.parent(), file.file_name(), file.file_stem()) else { continue };
+            let (Some(dir), Some(name), Some(stem)) = (file.parent(), file.file_name(), file.file_stem()) else {
+                continue;
+            };
             if !self.journal.packs.iter().any(|pack| stem == OsStr::new(pack)) && !self.installed.contains(file) {
                 groups.entry((dir, name.to_string_lossy().starts_with(DERIVED))).or_default().push(name);
             }
@@ -140,7 +144,9 @@ impl Carry<'_> {
         let renamed = |id: Id| self.ids.get(&id).copied().unwrap_or(id);
         let exchange = &self.export.exchange;
         for (path, text) in exchange.notes()? {
-            let new = ID.replace_all(&text, |id: &Captures| Id::parse(&id[0]).map_or(id[0].to_vec(), |id| renamed(id).to_string().into()));
+            let new = ID.replace_all(&text, |id: &Captures| {
+                Id::parse(&id[0]).map_or(id[0].to_vec(), |id| renamed(id).to_string().into())
+            });
             dir.ensure(&path, &exchange.mask_text(&new))?;
         }
         if self.new_policy {
@@ -181,7 +187,8 @@ impl Carry<'_> {
 
     /// The new id of what needs no carrying, or has been carried.
     fn known(&mut self, id: Id) -> Option<Id> {
-        let real = self.old.to_real(id).filter(|real| *real == id || self.export.exchange.journal.commits.contains_key(real));
+        let real =
+            self.old.to_real(id).filter(|real| *real == id || self.export.exchange.journal.commits.contains_key(real));
         self.ids.extend(real.or(self.old.tags.contains_key(&id).then_some(id)).map(|real| (id, real)));
         self.ids.get(&id).copied()
     }
@@ -204,7 +211,12 @@ impl Carry<'_> {
         let exchange = &mut *self.export.exchange;
         let empty = exchange.shadow.put(Kind::Tree, Vec::new());
         let both = commit.zip(new).and_then(|(old, new)| {
-            let old = self.old.commits.get(&old).map(|it| it.tree).or_else(|| Some(exchange.shadow.commit(old).ok()?.tree))?;
+            let old = self
+                .old
+                .commits
+                .get(&old)
+                .map(|it| it.tree)
+                .or_else(|| Some(exchange.shadow.commit(old).ok()?.tree))?;
             exchange.shadow.tree(old).ok()?;
             Some((old, exchange.shadow_tree(Some(new)).ok()?))
         });

@@ -33,10 +33,13 @@ impl Import<'_> {
     /// The real content for the agent's blob `id` at `path`.
     pub fn restore(&mut self, path: &TreePath, id: Id, origins: &Origins) -> Result<Vec<u8>> {
         let view = self.exchange.shadow.read(id, Kind::Blob)?;
-        let [ours, theirs, base] = [origins.ours, origins.incoming.and_then(|it| it.theirs), origins.incoming.and_then(|it| it.base)]
-            .map(|node| self.source(path, node.filter(|node| node.is_blob()).map(|node| node.id)));
+        let [ours, theirs, base] =
+            [origins.ours, origins.incoming.and_then(|it| it.theirs), origins.incoming.and_then(|it| it.base)]
+                .map(|node| self.source(path, node.filter(|node| node.is_blob()).map(|node| node.id)));
         let (ours, theirs, base) = (ours?, theirs?, base?);
-        if let Some((_, real)) = ours.as_ref().filter(|_| theirs.is_none() && origins.seen.is_some_and(|it| it.id == id)) {
+        if let Some((_, real)) =
+            ours.as_ref().filter(|_| theirs.is_none() && origins.seen.is_some_and(|it| it.id == id))
+        {
             return Ok(real.clone());
         }
 
@@ -85,7 +88,11 @@ impl Import<'_> {
             self.object(format!("it has a placeholder in {path} that stands for no value of that file"))?;
         }
         let written = self.exchange.masker.written(path, &view, &restored.bytes)?;
-        self.facts.push(Fact::Written(path.clone(), self.exchange.real.format.id_of(Kind::Blob, &restored.bytes), written));
+        self.facts.push(Fact::Written(
+            path.clone(),
+            self.exchange.real.format.id_of(Kind::Blob, &restored.bytes),
+            written,
+        ));
         Ok(restored.bytes)
     }
 
@@ -120,9 +127,10 @@ impl Import<'_> {
         let real = &restored.bytes;
         let rendered = self.exchange.sanitizer.render(path.as_path(), real);
         let rendered = rendered.as_ref().unwrap_or(real);
-        let mut places = restored.values.iter().flat_map(|value| {
-            real.find_iter(value.expose()).map(|at| at..at + value.expose().len())
-        });
+        let mut places = restored
+            .values
+            .iter()
+            .flat_map(|value| real.find_iter(value.expose()).map(|at| at..at + value.expose().len()));
         places.any(|place| {
             let secret = place.filter(|&at| view[at] != real[at]);
             // A placeholder can equal its value in a byte here and there.

@@ -39,10 +39,17 @@ impl Exchange {
             let parent = self.shadow_tree(commit.parents.first().copied())?;
             let mut changes: Vec<_> = self.shadow.diff(parent, commit.tree)?.into_iter().collect();
             // Protected paths first, so that a long list cannot bury them.
-            let is_plain = |path: &_| self.shows(path) && self.sanitizer.verdict(path.as_path(), false).read_only.is_none();
+            let is_plain =
+                |path: &_| self.shows(path) && self.sanitizer.verdict(path.as_path(), false).read_only.is_none();
             changes.sort_by_cached_key(|(path, _)| is_plain(path));
             for (path, change) in changes.iter().take(LISTED) {
-                let verb = if change.new.is_none() { "deletes" } else if change.old.is_none() { "adds" } else { "changes" };
+                let verb = if change.new.is_none() {
+                    "deletes"
+                } else if change.old.is_none() {
+                    "adds"
+                } else {
+                    "changes"
+                };
                 let _ = writeln!(text, "  {verb} {path}{}", if is_plain(path) { "" } else { " (protected)" });
             }
             if changes.len() > LISTED {
@@ -61,7 +68,10 @@ impl Exchange {
         let position = position.ok_or_else(|| Error::usage(format!("nothing is held as {}", shown(id))))?;
         let Hold { name, target, held } = self.ledger.holds[position].clone();
         if self.dir.branches()?.get(&name) != target.as_ref() {
-            return Err(Error::failure(format!("the agent has moved {} since; run `veilfs review` again", held.branch)));
+            return Err(Error::failure(format!(
+                "the agent has moved {} since; run `veilfs review` again",
+                held.branch
+            )));
         }
         self.real_refs = self.repository.refs()?;
         self.told.clear();

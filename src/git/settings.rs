@@ -91,7 +91,8 @@ impl Exchange {
         // Global attributes give way to the project's, which those in `info` would not.
         let attributes_file = "[core]\n\tattributesFile = .git/veilfs/attributes\n";
         let copied = copied(config) + if attributes.trim().is_empty() { "" } else { attributes_file };
-        let files = [(COPIED_CONFIG, copied.into_bytes()), ("veilfs/exclude", exclude), ("veilfs/attributes", attributes)];
+        let files =
+            [(COPIED_CONFIG, copied.into_bytes()), ("veilfs/exclude", exclude), ("veilfs/attributes", attributes)];
         let [config, exclude, attributes] = files.map(|(path, text)| (path, self.mask_text(&text)));
 
         // The agent and its tools add lines of their own to `info/exclude`, which stay.
@@ -109,7 +110,9 @@ impl Exchange {
         let home = std::env::home_dir().unwrap_or_default();
         let global = match config.get(key) {
             Some(path) => path.strip_prefix("~/").map_or_else(|| path.into(), |path| home.join(path)),
-            None => std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from).join("git").join(global),
+            None => {
+                std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from).join("git").join(global)
+            }
         };
         let top = &self.repository.git.start_in;
         let mut files = vec![(global, top.as_path()), (self.repository.common.join(info), top)];
@@ -176,7 +179,10 @@ fn without_credentials(url: &str) -> (String, Option<&str>) {
         Some((user, _)) if scheme.contains("ssh") && !user.contains(':') => (url.into(), None),
         split => {
             let place = split.map_or(rest, |(_, place)| place);
-            (format!("{scheme}://{}", place.split(['?', '#']).next().unwrap_or_default()), split.map(|(login, _)| login))
+            (
+                format!("{scheme}://{}", place.split(['?', '#']).next().unwrap_or_default()),
+                split.map(|(login, _)| login),
+            )
         }
     }
 }

@@ -5,7 +5,9 @@ use crate::story::mounted;
 
 /// Commits `content` at `path` without going through the work tree.
 pub fn plant(path: &str, content: &str) -> String {
-    format!("git update-index --add --cacheinfo 100644,$({content} | git hash-object -w --stdin),{path} && git commit -qm Planted")
+    format!(
+        "git update-index --add --cacheinfo 100644,$({content} | git hash-object -w --stdin),{path} && git commit -qm Planted"
+    )
 }
 
 /// Runs `script` as the agent, sees it held, sets it aside and sees the view follow.
@@ -29,7 +31,11 @@ fn a_commit_cannot_change_what_the_view_protects() {
         is_held(shop, &plant(".env/inside", "echo x"), "changes .env, which is protected");
         is_held(shop, &plant("veilfs.toml", "echo"), "veilfs.toml, which is read-only");
         is_held(shop, "git rm -q --cached veilfs.toml && git commit -qm Drop", "veilfs.toml, which is read-only");
-        is_held(shop, &format!("git rm -q --cached conf/dev.txt && {}", plant("conf", "echo")), "a file and a directory");
+        is_held(
+            shop,
+            &format!("git rm -q --cached conf/dev.txt && {}", plant("conf", "echo")),
+            "a file and a directory",
+        );
         shop.assert_all_is_well();
         assert_eq!(shop.inside("git for-each-ref refs/veilfs/set-aside | wc -l").ok(), "6\n");
     });
@@ -76,7 +82,9 @@ fn a_secret_that_was_never_committed_is_held() {
 
 #[test]
 fn a_copied_placeholder_is_held() {
-    mounted("", |shop| is_held(shop, "cp app.yml copy.yml && git add -A && git commit -qm Copy", "placeholder in copy.yml"));
+    mounted("", |shop| {
+        is_held(shop, "cp app.yml copy.yml && git add -A && git commit -qm Copy", "placeholder in copy.yml")
+    });
 }
 
 #[test]

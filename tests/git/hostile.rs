@@ -6,7 +6,11 @@ use crate::story::mounted;
 /// Makes a script that leaves `ran` in the scratch directory, and returns its path.
 fn tripwire(shop: &Shop) -> String {
     let script = shop.dir.join("tripwire").display().to_string();
-    shop.outside(&format!("printf '#!/bin/sh\\ntouch {}/ran\\ncat\\n' > {script} && chmod +x {script}", shop.dir.display())).ok();
+    shop.outside(&format!(
+        "printf '#!/bin/sh\\ntouch {}/ran\\ncat\\n' > {script} && chmod +x {script}",
+        shop.dir.display()
+    ))
+    .ok();
     script
 }
 
@@ -50,7 +54,8 @@ fn landing_runs_none_of_the_users_hooks_or_filters() {
             for hook in reference-transaction post-index-change; do cp {wire} .git/hooks/$hook; done"
         ))
         .ok();
-        shop.inside("echo '* filter=mine' > .gitattributes && git add .gitattributes && git commit -qm Attributes").ok();
+        shop.inside("echo '* filter=mine' > .gitattributes && git add .gitattributes && git commit -qm Attributes")
+            .ok();
         shop.unmount();
         assert!(!shop.dir.join("ran").exists());
         assert_eq!(shop.outside("git log -1 --format=%s").ok(), "Attributes\n");
@@ -73,11 +78,17 @@ fn a_program_in_the_project_is_not_run_from_the_users_path() {
 fn alternates_and_links_do_not_fetch_real_objects() {
     mounted("", |shop| {
         let id = shop.outside("git rev-parse HEAD:.env").ok().trim().to_owned();
-        let (objects, loose) = (shop.real.join(".git/objects").display().to_string(), format!("{}/{}", &id[..2], &id[2..]));
-        shop.inside(&format!("{}\necho {objects} > .git/objects/info/alternates", commit_entry("100644", "z", &id))).ok();
+        let (objects, loose) =
+            (shop.real.join(".git/objects").display().to_string(), format!("{}/{}", &id[..2], &id[2..]));
+        shop.inside(&format!("{}\necho {objects} > .git/objects/info/alternates", commit_entry("100644", "z", &id)))
+            .ok();
         let held = shop.await_held("is missing");
         shop.veilfs(&["review", "--accept", &held]).fails_with("is missing");
-        shop.inside(&format!("rm .git/objects/info/alternates; mkdir -p .git/objects/{}; ln -s {objects}/{loose} .git/objects/{loose}", &id[..2])).ok();
+        shop.inside(&format!(
+            "rm .git/objects/info/alternates; mkdir -p .git/objects/{}; ln -s {objects}/{loose} .git/objects/{loose}",
+            &id[..2]
+        ))
+        .ok();
         shop.veilfs(&["review", "--accept", &held]).fails_with("symlink");
         assert_eq!(shop.outside("git rev-list --count --all").ok(), "1\n");
         shop.inside(&format!("rm .git/objects/{loose}")).ok();

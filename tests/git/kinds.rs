@@ -49,7 +49,8 @@ fn with_no_secret_the_agents_commit_keeps_its_id() {
     isolated(|shop| {
         shop.outside("git init -q && git add README.md && git commit -qm First").ok();
         shop.mount();
-        let id = shop.inside("echo a >> README.md && git commit -qam Agent && git fsck --strict && git rev-parse HEAD").ok();
+        let id =
+            shop.inside("echo a >> README.md && git commit -qam Agent && git fsck --strict && git rev-parse HEAD").ok();
         shop.await_outside("git rev-parse HEAD", id.trim());
     });
 }
@@ -120,7 +121,10 @@ fn a_subdirectory_of_a_repository() {
 #[test]
 fn a_submodule_is_plain_files_and_its_commit_stays() {
     isolated(|shop| {
-        from_origin(shop, "git clone -q origin shop && cd shop && git -c protocol.file.allow=always submodule -q add ../origin lib && git commit -qm Lib");
+        from_origin(
+            shop,
+            "git clone -q origin shop && cd shop && git -c protocol.file.allow=always submodule -q add ../origin lib && git commit -qm Lib",
+        );
         works(shop);
         assert!(shop.view.join("lib/README.md").exists() && !shop.view.join("lib/.git").exists());
         assert_eq!(shop.outside("git rev-parse HEAD:lib").ok(), shop.outside("git -C lib rev-parse HEAD").ok());
@@ -152,7 +156,10 @@ fn lfs_falls_back() {
 #[test]
 fn a_partial_clone_falls_back() {
     isolated(|shop| {
-        from_origin(shop, "git -C origin config uploadpack.allowFilter true && git clone -q --filter=blob:none file://$PWD/origin shop");
+        from_origin(
+            shop,
+            "git -C origin config uploadpack.allowFilter true && git clone -q --filter=blob:none file://$PWD/origin shop",
+        );
         falls_back(shop, "partial clone");
     });
 }
@@ -187,7 +194,8 @@ fn hidden_mode_turns_it_all_off_even_after_a_shadow_was_made() {
 #[test]
 fn the_agent_makes_repositories_of_its_own() {
     mounted("git init -q ../upstream && git -C ../upstream commit -q --allow-empty -m Upstream", |shop| {
-        shop.inside("git init -q new && git -C new commit -q --allow-empty -m New && git clone -q ../upstream copy").ok();
+        shop.inside("git init -q new && git -C new commit -q --allow-empty -m New && git clone -q ../upstream copy")
+            .ok();
         shop.remount();
         assert_eq!(shop.inside("git -C new log --format=%s && git -C copy log --format=%s").ok(), "New\nUpstream\n");
         assert!(!shop.real.join("new/.git").exists() && !shop.real.join("copy/.git").exists());

@@ -3,7 +3,8 @@
 use crate::common::{app_yml, assert_no_secret, env_key, hidden_value, noise, token};
 use crate::story::mounted;
 
-const WITH_PASSWORD: &str = "printf 'host: db\\npassword: hunter22x\\na\\nb\\nc\\nd\\n' > db.yml && git add -A && git commit -qm Db";
+const WITH_PASSWORD: &str =
+    "printf 'host: db\\npassword: hunter22x\\na\\nb\\nc\\nd\\n' > db.yml && git add -A && git commit -qm Db";
 
 #[test]
 fn touching_a_masked_file_commits_only_the_readme() {
@@ -80,7 +81,9 @@ fn clean_and_removing_a_directory_leave_protected_files_committed() {
 #[test]
 fn a_renamed_file_keeps_its_token() {
     mounted("", |shop| {
-        for step in ["git mv app.yml conf/shop.yml && git commit -qm Move", "echo a >> conf/shop.yml && git commit -qam Edit"] {
+        for step in
+            ["git mv app.yml conf/shop.yml && git commit -qm Move", "echo a >> conf/shop.yml && git commit -qam Edit"]
+        {
             shop.inside(step).ok();
             shop.await_landing();
             assert!(shop.outside("git show HEAD:conf/shop.yml").ok().starts_with(&app_yml()));
@@ -157,7 +160,10 @@ fn odd_names_modes_and_links_land() {
 #[test]
 fn a_commit_in_a_work_tree_that_the_agent_added_lands_on_its_branch() {
     mounted("", |shop| {
-        shop.inside("git worktree add -q ../side && cd ../side && echo a >> app.yml && git commit -qam Aside && git gc -q").ok();
+        shop.inside(
+            "git worktree add -q ../side && cd ../side && echo a >> app.yml && git commit -qam Aside && git gc -q",
+        )
+        .ok();
         shop.await_outside("git show side:app.yml", &(app_yml() + "a"));
         shop.assert_all_is_well();
     });

@@ -68,7 +68,8 @@ fn a_new_policy_purges_the_shadow_and_keeps_the_agents_work() {
         shop.inside("echo step >> plan.txt && git stash -q && echo staged > new.txt && git add new.txt && git tag -am mine mine").ok();
         assert!(shop.dump().contains("acme_tango") && shop.dump().contains("top secret"));
         shop.unmount();
-        let policy = "[paths]\nhide = ['/conf/prod/', 'memo.txt']\n[redact]\nrules = [{ id = 'acme', regex = 'acme_[a-z]+' }]\n";
+        let policy =
+            "[paths]\nhide = ['/conf/prod/', 'memo.txt']\n[redact]\nrules = [{ id = 'acme', regex = 'acme_[a-z]+' }]\n";
         std::fs::write(shop.dir.join("strict.toml"), policy).unwrap();
         shop.mount_with(&["--policy", shop.dir.join("strict.toml").to_str().unwrap()]);
         assert!(!shop.dump().contains("acme_tango") && !shop.dump().contains("top secret"));

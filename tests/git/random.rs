@@ -16,7 +16,9 @@ fn command(rng: &mut fastrand::Rng, name: &str) -> String {
         6 => format!("git commit -q --allow-empty -am {name} && echo made"),
         7 | 8 => format!("git switch -q {branch} || git switch -qc {branch}"),
         9 => format!("git merge -q --no-edit {branch} || git merge --abort"),
-        10 => format!("git rebase -q --no-fork-point --reapply-cherry-picks --empty=keep {branch} || git rebase --abort"),
+        10 => {
+            format!("git rebase -q --no-fork-point --reapply-cherry-picks --empty=keep {branch} || git rebase --abort")
+        }
         11 => format!("{edit} && git stash -q && git stash pop -q"),
         12 => "git reset -q --hard".into(),
         _ => "git status && git log -3 -p && git clean -fdq".into(),

@@ -6,7 +6,8 @@ use crate::common::{Ran, Shop, assert_no_secret, eventually, isolated};
 use crate::story::mounted;
 
 fn mount_in_foreground(shop: &Shop) -> Child {
-    let daemon = shop.command("veilfs").arg("mount").arg(&shop.real).arg(&shop.view).stderr(Stdio::null()).spawn().unwrap();
+    let daemon =
+        shop.command("veilfs").arg("mount").arg(&shop.real).arg(&shop.view).stderr(Stdio::null()).spawn().unwrap();
     eventually("the view is served", || shop.view.join("app.yml").exists());
     daemon
 }

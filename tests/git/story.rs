@@ -25,7 +25,9 @@ impl Shop {
     /// Waits until `script` prints `expected` in the project.
     #[track_caller]
     pub fn await_outside(&self, script: &str, expected: &str) {
-        eventually(&format!("`{script}` gives {expected:?} outside"), || self.outside(script).out.trim_end() == expected);
+        eventually(&format!("`{script}` gives {expected:?} outside"), || {
+            self.outside(script).out.trim_end() == expected
+        });
     }
 
     #[track_caller]

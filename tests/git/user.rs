@@ -42,9 +42,13 @@ fn commits_switches_and_rewrites_show_inside() {
 
 #[test]
 fn a_fetch_shows_inside_and_the_agent_can_merge_it() {
-    let prepare = "git clone -q . ../upstream && git remote add origin ../upstream && git fetch -q && git branch -qu origin/main";
+    let prepare =
+        "git clone -q . ../upstream && git remote add origin ../upstream && git fetch -q && git branch -qu origin/main";
     mounted(prepare, |shop| {
-        shop.outside("(cd ../upstream && echo a >> app.yml && git commit -qam Upstream && git tag -am v v2) && git fetch -q").ok();
+        shop.outside(
+            "(cd ../upstream && echo a >> app.yml && git commit -qam Upstream && git tag -am v v2) && git fetch -q",
+        )
+        .ok();
         shop.await_inside("git status -sb && git tag", "## main...origin/main [behind 1]\nv2");
         shop.inside("git merge -q --ff-only").ok();
         shop.await_landing();
