@@ -68,8 +68,8 @@ impl Shop {
     pub fn held(&self) -> Vec<(String, String)> {
         let report: serde_json::Value = serde_json::from_str(&self.veilfs(&["review", "--json"]).out).unwrap();
         let text = |item: &serde_json::Value, key: &str| item[key].as_str().unwrap().to_owned();
-        let commits = report.as_array().unwrap().iter().filter(|item| item["kind"] == "commit");
-        commits.map(|item| (text(item, "id"), text(item, "reason"))).collect()
+        let commits = report.as_array().unwrap().iter().filter(|item| item["kind"] == "commits");
+        commits.map(|item| (text(item, "id"), text(item, "summary"))).collect()
     }
 
     /// Waits for a change that is held for `reason`, and returns its id.
@@ -87,7 +87,7 @@ impl Shop {
 
     #[track_caller]
     pub fn reject(&self, id: &str) -> String {
-        self.veilfs(&["review", "--reject", id]).ok()
+        self.veilfs(&["review", "--discard", id]).ok()
     }
 
     pub fn real_head(&self) -> String {
