@@ -138,7 +138,7 @@ impl Rule {
         }
         let body = head(&text[range.start + prefix..range.end], 512);
         let bar = match syntax {
-            Syntax::Source | Syntax::Sample | Syntax::Lock | Syntax::Text => Bar::Unusual,
+            Syntax::Source | Syntax::Sample | Syntax::Lock | Syntax::Text | Syntax::Manual => Bar::Unusual,
             _ => Bar::Any,
         };
         let secret = match self.check {

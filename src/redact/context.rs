@@ -29,7 +29,11 @@ fn is_mixed(value: &[u8]) -> bool {
     let has = |class: fn(&u8) -> bool| value.iter().any(class);
     let symbol = has(|byte| b"!@#$%^&*+?~".contains(byte));
     let numbers = pieces(value).filter(|piece| piece[0].is_ascii_digit()).count();
-    let pattern = value.contains_str("\\d") || value.contains_str("a-z") || value.contains_str("0-9");
+    let pattern = value.contains(&b'\\')
+        || value.contains_str("%2")
+        || value.contains_str("%3")
+        || value.contains_str("a-z")
+        || value.contains_str("0-9");
     has(u8::is_ascii_alphabetic)
         && !pattern
         && (numbers >= 1 && symbol || numbers >= 2 && !has(|byte| b"-_./:".contains(byte)))
@@ -37,7 +41,7 @@ fn is_mixed(value: &[u8]) -> bool {
 
 fn is_token(value: &[u8], min_len: usize) -> bool {
     let symbol = |&byte: &u8| byte.is_ascii_alphanumeric() || b"-_+/=.:~%!|$*@#".contains(&byte);
-    let alphabet = value.len() > 24 && texture::is_sequence(value) && !value.iter().all(u8::is_ascii_hexdigit);
+    let alphabet = value.contains_str("ABCDEFGHIJKLMNOPQRSTUVWXYZ") || value.contains_str("abcdefghijklmnopqrstuvwxyz");
     value.len() >= min_len && value.replace("\\/", "/").iter().all(symbol) && is_random(value) && !alphabet
 }
 
@@ -50,13 +54,15 @@ pub(super) fn is_secret(value: &[u8], meaning: Meaning, bar: Bar) -> bool {
     let numbered = || one_word() && value.iter().any(u8::is_ascii_digit) && value.iter().any(u8::is_ascii_alphabetic);
     let likely = match (meaning, bar) {
         (Meaning::Password, Bar::Any) => !inert::is_sentence(value),
-        (Meaning::Password, Bar::Unusual) => !value.contains(&b' ') && !inert::is_toy(value),
+        (Meaning::Password, Bar::Unusual) => {
+            value.split_str(" ").count() <= 4 && !inert::is_sentence(value) && !inert::is_toy(value)
+        }
         (Meaning::Password, Bar::Random) => value.len() >= 8 && one_word() && (is_random(value) || is_mixed(value)),
         (Meaning::Credential, Bar::Any) => value.len() >= 6 && one_word(),
         (Meaning::Credential, Bar::Unusual) => value.len() >= 8 && numbered() && !inert::is_toy(value),
         (Meaning::Credential, Bar::Random) => is_token(value, 12),
         (Meaning::Token, Bar::Any) => is_token(value, 10),
-        (Meaning::Token, _) => is_token(value, 16),
+        (Meaning::Token, _) => is_token(value, 13),
         (Meaning::Key, _) => is_token(value, 24) && !texture::is_uuid(value) && !texture::is_sequence(value),
     };
     likely && !inert::is_inert(value)
@@ -117,6 +123,13 @@ impl Setting<'_> {
         let bar = match self.syntax {
             Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command => Bar::Any,
             Syntax::Text => Bar::Unusual,
+            // What a manual quotes is a code sample.
+            Syntax::Manual
+                if self.value.quote.is_none()
+                    && rest.iter().take_while(|&&byte| byte > b' ').any(u8::is_ascii_digit) =>
+            {
+                Bar::Unusual
+            }
             _ => Bar::Random,
         };
         if link == Link::Element {
@@ -132,9 +145,14 @@ impl Setting<'_> {
         // In `"password: " + name + "."` the quote ends a string.
         let ends_string = self.enclosing_quote() == Some(quote[0]);
         let is_next_key = self.value.below && after.trim_ascii_start().starts_with(b":");
+        // In a list of strings, one that ends in `key` does not name the next.
+        let call = self.before.trim_end_with(|c| "'\"` \\".contains(c));
+        if link == Link::Loose && self.is_name_quoted() && (call.is_empty() || call.ends_with(b",")) {
+            return None;
+        }
         let setting = match link {
-            Link::Loose => self.before.trim_end_with(|c| "'\" ".contains(c)).ends_with(b"define("),
-            Link::Space => self.is_flag() || self.starts_line(),
+            Link::Loose => call.ends_with(b"define("),
+            Link::Space => quote != b"`" && (self.is_flag() || self.starts_line()),
             _ => closed || len == rest.len(),
         };
         (!is_next_key).then_some((len, if setting && !ends_string { bar } else { Bar::Random }))
@@ -191,6 +209,8 @@ impl Setting<'_> {
         let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
         let bar = match link {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
+            // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
+            Link::Colon if self.before.ends_with(b":") => return None,
             Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
             Link::Space | Link::Loose => Bar::Random,
             Link::Tight if bar == Bar::Any && !word.contains(&b'(') => bar,
@@ -200,6 +220,14 @@ impl Setting<'_> {
             Link::Colon if plain && ends_line && word.first().is_some_and(u8::is_ascii_lowercase) && !code => {
                 Bar::Unusual
             }
+            Link::Equals
+                if ends_line
+                    && self.starts_line()
+                    && syntax == Syntax::Text
+                    && rest[word.len()..].first() != Some(&b',') =>
+            {
+                bar
+            }
             Link::Tight => Bar::Unusual,
             _ if plain => Bar::Random,
             _ => Bar::Unusual,
@@ -208,16 +236,24 @@ impl Setting<'_> {
     }
 }
 
+/// A quick look at the start of a value, where nearly every name in code and data ends.
+fn is_hopeless(value: &Opening, rest: &[u8], syntax: Syntax) -> bool {
+    let word = head(rest, run(head(rest, 16), |byte| byte > b' ' && !is_quote(byte)));
+    let identifier = run(word, |byte| byte.is_ascii_alphabetic() || byte == b'_');
+    let is_plain = identifier < 12 && word.get(identifier).is_none_or(|byte| b"(),;.:[]{}".contains(byte));
+    match (syntax, value.link) {
+        (Syntax::Command, _) | (_, Link::Tight | Link::Element) => word.is_empty() && value.quote.is_none(),
+        (Syntax::Source, _) => word.len() < 8 || is_plain && (value.quote.is_none() || identifier == word.len()),
+        _ => value.quote.is_none() && matches!(word, [] | [b'{' | b'[']),
+    }
+}
+
 /// Looks at the name in `text[inside..name_end]` and before it, and reports its value if that is a secret.
 pub(super) fn find(text: &[u8], inside: usize, name_end: usize, syntax: Syntax, found: &mut Vec<Found>) {
     let Some(mut value) = assignment::opening(text, name_end) else { return };
-    // Nearly every name in source code ends here.
     let rest = &text[value.start..];
-    if syntax == Syntax::Source && value.quote.is_none() && value.link != Link::Element {
-        let long = run(head(rest, 12), |byte| byte > b' ' && !b"(,;.)".contains(&byte));
-        if long < if value.link == Link::Tight { 4 } else { 12 } {
-            return;
-        }
+    if is_hopeless(&value, rest, syntax) {
+        return;
     }
     let start = assignment::name_start(text, inside);
     let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));

@@ -2,11 +2,17 @@
 
 use bstr::ByteSlice;
 
-use super::texture::{is_filler, is_random, is_wordy, pieces, run};
+use super::texture::{head, is_filler, is_random, is_wordy, pieces, run};
 
-/// Whether `word` is one of the space-separated `words`, in any case.
+/// Whether `word`, in any case, is one of `words`, which are in lower case with spaces between.
 pub(super) fn listed(words: &str, word: &[u8]) -> bool {
-    words.as_bytes().split(|&byte| byte == b' ').any(|listed| listed.eq_ignore_ascii_case(word))
+    let words = words.as_bytes();
+    let is_at = |at: usize| {
+        let after = words.get(at + word.len()).is_none_or(|&byte| byte == b' ');
+        after && (at == 0 || words[at - 1] == b' ') && head(&words[at..], word.len()).eq_ignore_ascii_case(word)
+    };
+    let first = word.first().filter(|_| !word.contains(&b' '));
+    first.is_some_and(|first| memchr::memchr_iter(first.to_ascii_lowercase(), words).any(is_at))
 }
 
 fn starts_with_any(value: &[u8], prefixes: &str) -> bool {
@@ -56,7 +62,7 @@ pub(super) fn is_location(value: &[u8]) -> bool {
     let dotted = version.split_str(".").take(3).filter(|part| part.first().is_some_and(u8::is_ascii_digit)).count();
     let scheme = run(value, |byte| byte.is_ascii_alphanumeric() || byte == b'+');
     value[scheme..].starts_with(b"://")
-        || starts_with_any(value, "urn: npm: workspace: link: data:")
+        || starts_with_any(value, "urn: npm: workspace: link: data: http%3A https%3A")
         || starts_with_any(value, "/ ./ ../ ~/ C:\\ .\\ #/") && (!is_random(value) || value.contains(&b'.'))
         || value.rsplit_once_str(".").is_some_and(|(_, extension)| listed(FILES, extension))
         || dotted >= 2 && run(version, |byte| byte.is_ascii_digit()) <= 3 && !is_random(value)
@@ -100,11 +106,11 @@ pub(super) fn is_stand_in(value: &[u8]) -> bool {
 pub(super) fn is_toy(value: &[u8]) -> bool {
     const TOYS: &str = "my a an the some new old bad wrong invalid good valid fake mock test testing sample demo foo bar baz \
         qux abc xyz user username name db pass passwd password pw pwd passphrase secret token key api access auth client \
-        value mypass mypassword mysecret mytoken mykey testpass testpassword tiger";
+        value short somepassword mynewpassword mypass mypassword mysecret mytoken mykey testpass testpassword tiger";
     let toy = |piece: &[u8]| match piece[0] {
         b'0'..=b'9' => b"1234567890".starts_with(piece),
         b'a'..=b'z' | b'A'..=b'Z' => listed(TOYS, piece),
-        byte => b"-_. ".contains(&byte),
+        byte => b"-_./: <>".contains(&byte),
     };
     pieces(value).all(toy)
 }
@@ -119,10 +125,14 @@ pub(super) fn is_sentence(value: &[u8]) -> bool {
 
 /// An expression or a variable, as code samples in notes have them.
 pub(super) fn is_code(value: &[u8]) -> bool {
+    let borrowed = value.strip_prefix(b"&").is_some_and(is_wordy);
     let name = &value[..run(value, |byte| byte.is_ascii_alphanumeric() || b"_.:".contains(&byte))];
     let called = matches!(value.get(name.len()), Some(b'(' | b'[' | b'<'));
-    let compound = name.len() == value.len() && words(name).count() > 1 && !name.iter().any(u8::is_ascii_digit);
-    (called || compound || name.len() == value.len() && name.contains(&b'.')) && !is_random(name)
+    let compound = name.len() == value.len()
+        && !name.iter().any(u8::is_ascii_digit)
+        && words(name).count() > 1
+        && words(name).any(is_toy);
+    (borrowed || called || compound || name.len() == value.len() && name.contains(&b'.')) && !is_random(name)
 }
 
 /// Whether nothing in `value` needs hiding, whatever its name.

@@ -6,6 +6,7 @@ use std::path::Path;
 use bstr::ByteSlice;
 
 use super::inert::listed;
+use super::texture::head;
 
 /// How far the name beside a value is believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +19,8 @@ pub(super) enum Syntax {
     Shell,
     /// Logs, notes and output: a password unless it reads as prose or code.
     Text,
+    /// Published documentation: as text, but quoted and wordy values are examples.
+    Manual,
     /// A command line: whatever follows a telling name.
     Command,
     /// Templates, translations and notebooks: only random values.
@@ -55,6 +58,21 @@ impl Kind {
     }
 }
 
+impl Syntax {
+    /// Refined by the start of the file, where the name said nothing.
+    pub fn refined(self, text: &[u8]) -> Self {
+        let start = head(text, 256);
+        match start.strip_prefix(b"#!").and_then(|script| script.lines().next()) {
+            _ if self != Self::Text => self,
+            Some(program) if program.contains_str("sh") => Self::Shell,
+            Some(_) => Self::Source,
+            // A log that was truncated under its writer starts with zeros, and is still text.
+            None if start.contains(&0) && start.iter().any(|&byte| byte != 0) => Self::Source,
+            None => self,
+        }
+    }
+}
+
 fn without_backup_suffix(name: &[u8]) -> &[u8] {
     let suffixes = ["~", ".bak", ".backup", ".orig", ".old", ".save", ".local", ".tmp", ".j2", ".erb"];
     suffixes.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes())).unwrap_or(name)
@@ -80,7 +98,7 @@ fn is_dependency(dir: &[u8], extension: &[u8]) -> bool {
 }
 
 fn is_template(stem: &[u8]) -> bool {
-    stem.split(|byte| b".-_".contains(byte)).any(|part| listed("example sample schema messages strings", part))
+    stem.split(|byte| b".-_".contains(byte)).any(|part| listed("example examples sample schema messages strings", part))
 }
 
 fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
@@ -105,6 +123,12 @@ fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
         b"makefile" | b"justfile" | b"procfile" | b"containerfile" | b".profile" | b".bash_profile" | b".bashrc"
         | b".zshrc" | b".zshenv" | b".envrc" | b"crontab" => Syntax::Shell,
         _ if stem.ends_with(b".secret") && name.ends_with(b".exs") => Syntax::Quoted,
+        b"metadata" | b"pkg-info" => Syntax::Manual,
+        _ if listed("readme changelog changes history", stem)
+            && by_extension(stem, &name[name.len().min(stem.len() + 1)..]) == Syntax::Text =>
+        {
+            Syntax::Manual
+        }
         _ if name.starts_with(b"dockerfile") => Syntax::Shell,
         _ if name.starts_with(b"kubeconfig") => Syntax::Config,
         _ => return None,
@@ -122,6 +146,7 @@ fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
         b"sh" | b"bash" | b"zsh" | b"fish" | b"ksh" | b"ps1" | b"bat" | b"cmd" | b"mk" | b"dockerfile" => Syntax::Shell,
         b"example" | b"sample" | b"template" | b"tmpl" | b"tpl" | b"dist" | b"defaults" | b"schema" | b"po"
         | b"pot" | b"arb" | b"xlf" | b"resx" | b"ftl" | b"ipynb" | b"snap" => Syntax::Sample,
+        b"rst" | b"mdx" | b"adoc" => Syntax::Manual,
         b"lock" | b"lockb" | b"sum" => Syntax::Lock,
         b"js" | b"mjs" | b"cjs" | b"jsx" | b"ts" | b"mts" | b"cts" | b"tsx" | b"map" | b"vue" | b"svelte"
         | b"astro" | b"py" | b"pyi" | b"pyx" | b"rs" | b"go" | b"c" | b"h" | b"cc" | b"cpp" | b"cxx" | b"hh"

@@ -1,13 +1,15 @@
 //! One pass over the text for every literal that a detector starts from, however many there are.
 //!
-//! At every second byte, four bytes are hashed into a table of bits. Each literal is entered under two
-//! neighbouring windows of it, so that one of them is probed wherever the literal lies.
+//! At every second byte, four bytes are hashed into a table. Each literal is entered under two neighbouring windows
+//! of it, so that one of them is probed wherever the literal lies.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-const TABLE_BITS: u32 = 20;
+use super::texture;
+
+const TABLE_BITS: u32 = 19;
 /// Keeps the five bits of each byte that tell letters apart, in either case.
 const FOLD: u32 = 0x1f1f_1f1f;
 const NO_ENTRY: u32 = u32::MAX;
@@ -16,103 +18,102 @@ const NO_ENTRY: u32 = u32::MAX;
 struct Entry<T> {
     owner: T,
     /// Where in the literal the window starts; -1 is the byte before it.
-    offset: isize,
+    offset: i32,
     next: u32,
 }
 
 /// A set of literals, each with an owner that checks its hits.
 #[derive(Clone)]
 pub(super) struct Literals<T> {
-    table: Box<[u8; 1 << (TABLE_BITS - 3)]>,
+    table: Box<[bool; 1 << TABLE_BITS]>,
     first: FxHashMap<u32, u32>,
     entries: Vec<Entry<T>>,
 }
 
 #[inline(always)]
-fn folded(bytes: &[u8], at: usize) -> u32 {
-    u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]) & FOLD
+fn window(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
 }
 
-/// The same, with zeros past the end of `text`.
-#[inline(always)]
-fn padded(text: &[u8], at: usize) -> u32 {
-    match text.len() - at {
-        4.. => folded(text, at),
-        _ => text[at..].iter().rev().fold(0, |window, &byte| window << 8 | u32::from(byte)) & FOLD,
-    }
-}
-
+/// A hash of the first three bytes plus the fourth, so that a text's windows share few cache lines.
 #[inline(always)]
 fn slot(window: u32) -> usize {
-    (window.wrapping_mul(0x9e37_79b1) >> (32 - TABLE_BITS)) as usize
+    (u64::from(window & FOLD).wrapping_mul(0x009e_3779 << 40 | 1 << (40 - TABLE_BITS)) >> (64 - TABLE_BITS)) as usize
+}
+
+/// How unlike a part of a word these bytes are once they are folded.
+fn rarity(bytes: &[u8]) -> usize {
+    let folded: Vec<u8> = bytes.iter().map(|byte| byte & FOLD as u8 | 0x60).collect();
+    // By frequency in code. A space folds to the backtick, and an underscore to DEL.
+    let rank = |&byte: &u8| memchr::memchr(byte, b"`etsrinaolcdp\x7fumfghbvykwxjqz").unwrap_or(20);
+    let pairs: usize = folded.split(|byte| !byte.is_ascii_lowercase()).map(texture::rare_pairs).sum();
+    folded.iter().map(rank).sum::<usize>() + 12 * pairs
 }
 
 impl<T: Copy> Literals<T> {
     pub fn new() -> Self {
         let first = FxHashMap::with_capacity_and_hasher(7000, Default::default());
-        Self { table: Box::new([0; _]), first, entries: Vec::new() }
+        let table = vec![false; 1 << TABLE_BITS].try_into().expect("the length is the array's");
+        Self { table, first, entries: Vec::new() }
     }
 
-    /// Adds a literal of three bytes or more. A long one goes by its last five, which are rarer in text than its first.
+    /// Adds a literal of three bytes or more, by the windows of it that are rarest in text.
     pub fn add(&mut self, literal: &[u8], owner: T) {
-        match *literal {
-            [a, b, c] => (0..32).for_each(|any| {
-                self.enter(&[a, b, c, any], 0, owner);
-                self.enter(&[any, a, b, c], -1, owner);
-            }),
-            [_, b, c, d] => {
-                self.enter(literal, 0, owner);
-                (0..32).for_each(|any| self.enter(&[b, c, d, any], 1, owner));
+        let offset = match literal.len() {
+            3 => -1,
+            4 => -i32::from(rarity(&literal[..3]) >= rarity(&literal[1..])),
+            len => {
+                let score = |&at: &usize| rarity(&literal[at..at + 4]).min(rarity(&literal[at + 1..at + 5]));
+                (0..len - 4).max_by_key(score).unwrap_or(0) as i32
             }
-            _ => self.add_at(literal, literal.len() - 5, owner),
-        }
+        };
+        self.add_at(literal, offset, owner);
     }
 
-    /// Adds a literal by its five bytes from `offset` on.
-    pub fn add_at(&mut self, literal: &[u8], offset: usize, owner: T) {
+    /// Adds a literal by its five bytes from `offset` on. One that lies outside the literal stands for any byte.
+    pub fn add_at(&mut self, literal: &[u8], offset: i32, owner: T) {
         for offset in [offset, offset + 1] {
-            self.enter(&literal[offset..], offset as isize, owner);
+            let bytes = [0, 1, 2, 3].map(|index| literal.get((offset + index) as usize).copied());
+            for any in 0..if bytes.contains(&None) { 32 } else { 1 } {
+                let window = u32::from_le_bytes(bytes.map(|byte| byte.unwrap_or(any)));
+                self.table[slot(window)] = true;
+                let next = self.first.insert(window & FOLD, self.entries.len() as u32).unwrap_or(NO_ENTRY);
+                self.entries.push(Entry { owner, offset, next });
+            }
         }
     }
 
-    fn enter(&mut self, window: &[u8], offset: isize, owner: T) {
-        let window = folded(window, 0);
-        self.table[slot(window) / 8] |= 1 << (slot(window) % 8);
-        let next = self.first.insert(window, self.entries.len() as u32).unwrap_or(NO_ENTRY);
-        self.entries.push(Entry { owner, offset, next });
-    }
-
-    #[inline(always)]
-    fn holds(&self, window: u32) -> u32 {
-        u32::from(self.table[slot(window) / 8] >> (slot(window) % 8) & 1)
+    /// A bit for each of the 32 probes in `block`.
+    #[inline(never)]
+    fn probe(&self, block: &[u8; 66]) -> u32 {
+        let mut hits = 0;
+        for index in 0..32 {
+            hits = 2 * hits + u32::from(self.table[slot(window(block, 62 - 2 * index))]);
+        }
+        hits
     }
 
     /// Calls `report(owner, offset, at)` where byte `offset` of a literal may lie at `at`, for `at` in `probes`.
     /// No literal is missed, but a report can be wrong.
     pub fn search(&self, text: &[u8], probes: Range<usize>, mut report: impl FnMut(T, isize, usize)) {
         let end = probes.end.min(text.len());
-        let mut at = probes.start;
-        while at < end {
-            let mut hits = 0;
-            if let Some(block) = text[at..].first_chunk::<66>().filter(|_| at + 64 <= end) {
-                for index in 0..32 {
-                    hits |= self.holds(folded(block, 2 * index)) << index;
-                }
-            } else {
-                for index in 0..(end - at).div_ceil(2).min(32) {
-                    hits |= self.holds(padded(text, at + 2 * index)) << index;
-                }
-            }
+        for at in (probes.start..end).step_by(64) {
+            let mut padded = [0; 66];
+            let block = text[at..].first_chunk().unwrap_or_else(|| {
+                padded[..text.len() - at].copy_from_slice(&text[at..]);
+                &padded
+            });
+            let mut hits = self.probe(block);
             while hits != 0 {
-                let probe = at + 2 * hits.trailing_zeros() as usize;
+                let index = 2 * hits.trailing_zeros() as usize;
                 hits &= hits - 1;
-                let mut next = self.first.get(&padded(text, probe)).copied().unwrap_or(NO_ENTRY);
+                let found = self.first.get(&(window(block, index) & FOLD)).filter(|_| at + index < end);
+                let mut next = found.copied().unwrap_or(NO_ENTRY);
                 while let Some(entry) = self.entries.get(next as usize) {
-                    report(entry.owner, entry.offset, probe);
+                    report(entry.owner, entry.offset as isize, at + index);
                     next = entry.next;
                 }
             }
-            at += 64;
         }
     }
 }

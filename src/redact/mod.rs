@@ -113,7 +113,7 @@ impl Engine {
         for (index, pattern) in patterns.iter().enumerate() {
             hash.update(&pattern.bytes().len().to_le_bytes()).update(pattern.bytes());
             for offset in pattern.anchors() {
-                Arc::make_mut(&mut literals).add_at(pattern.bytes(), offset, Owner::Known(index as u32));
+                Arc::make_mut(&mut literals).add_at(pattern.bytes(), offset as i32, Owner::Known(index as u32));
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());

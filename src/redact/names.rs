@@ -21,12 +21,12 @@ pub(super) enum Meaning {
 }
 
 /// Before `key` or `token`, these make it a credential.
-const ISSUED: &str = "api access secret private priv auth master encryption signing license licence account client app \
+const ISSUED: &str = "api access secret private priv auth master encryption signing license licence account app \
     application admin service shared preshared subscription consumer deploy bot refresh bearer session security webhook";
 /// Before `key`, `token` or `secret`, these say that it is none.
 const HARMLESS: &str = "public pub publishable site primary foreign cache sort partition row object idempotency index \
     lookup map group hot short translation message storage bucket project gpg pgp host kms next page prev continuation \
-    pagination sync csrf xsrf cancel cancellation existing pull tls has is use no test1";
+    pagination sync csrf xsrf cancel cancellation existing pull tls has is use no request change action socket websocket";
 /// Before `pass`, these make it a round of work.
 const ROUNDS: &str = "render first second multi single low high proxy fastcgi uwsgi by compiler must should all test";
 /// After the telling word, these leave its meaning as it is.
@@ -37,7 +37,7 @@ const ABOUT: &str = "id ids name names file filename path dir url uri endpoint h
     limit min max hash hashed digest sha md checksum fingerprint thumbprint ref arn field param header prefix suffix label \
     hint message error policy pattern regex re format mode method alg algorithm provider version env var variable \
     command cmd class ttl timeout expiry expires expiration lifetime chars str alphabet code store vault address event \
-    identifier guid uuid pair selector usage set map list";
+    identifier guid uuid pair selector usage set map list nonce callback signature timestamp scope";
 
 fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
     let stem = |stem: &str| {

@@ -13,7 +13,7 @@ use super::found::{Form, Found};
 use super::kind::{Kind, Syntax};
 use super::placeholder::Mint;
 use super::search::LOOK_BACK;
-use super::texture::{BOM, head, last_line};
+use super::texture::{BOM, last_line};
 use super::wide::Wide;
 use super::{Engine, Span, env_keys, pem};
 
@@ -92,8 +92,8 @@ impl Pass {
     fn search(&mut self, engine: &Engine, text: &[u8]) {
         let last = text.len() < self.window_len();
         let end = if last { text.len() } else { self.block + BLOCK };
-        if self.base == 0 && self.block == 0 && self.syntax == Syntax::Text && is_binary(text) {
-            self.syntax = Syntax::Source;
+        if self.base == 0 && self.block == 0 {
+            self.syntax = self.syntax.refined(text);
         }
         if let Some((at, rule)) = self.open.take() {
             let lines = pem::body(text, at, true).into_iter().filter(|line| line.len() >= 4).collect();
@@ -145,11 +145,6 @@ impl Pass {
         self.search(engine, rest);
         self.spans
     }
-}
-
-/// A log that was truncated under its writer starts with zeros, and is still text.
-fn is_binary(text: &[u8]) -> bool {
-    head(text, 256).contains(&0) && head(text, 256).iter().any(|&byte| byte != 0)
 }
 
 #[derive(Clone)]

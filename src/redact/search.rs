@@ -71,8 +71,9 @@ impl Anchor {
     fn at(&self, text: &[u8], offset: isize, probe: usize) -> Option<Range<usize>> {
         let start = probe.checked_add_signed(-offset)?;
         let there = text.get(start..start + self.literal.len())?;
-        let same = there.iter().zip(self.literal).all(|(a, b)| a == b || self.any_case && a.eq_ignore_ascii_case(b));
-        same.then_some(start..start + there.len())
+        let case = if self.any_case { 0x20 } else { 0 };
+        let differs = there.iter().zip(self.literal).any(|(a, b)| a | case != b | case);
+        (!differs).then_some(start..start + there.len())
     }
 }
 

@@ -107,7 +107,7 @@ pub(super) fn pieces(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn rare_pairs(letters: &[u8]) -> usize {
+pub(super) fn rare_pairs(letters: &[u8]) -> usize {
     let index = |letter: u8| usize::from(letter.to_ascii_lowercase() - b'a');
     letters.windows(2).filter(|pair| FOLLOWERS[index(pair[0])] >> index(pair[1]) & 1 == 0).count()
 }
@@ -121,7 +121,9 @@ pub(super) fn is_phrase(text: &[u8]) -> bool {
     let unbroken = text.iter().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit())
         || text.iter().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
     let oddities = |piece: &[u8]| if piece[0].is_ascii_digit() { piece.len() } else { rare_pairs(piece) };
+    let letters = &text[..text.len() - run_back(text, |byte| byte.is_ascii_digit())];
     is_wordy(text) && (!unbroken || pieces(text).map(oddities).sum::<usize>() <= text.len() / 12)
+        || !unbroken && letters.len() >= 18 && is_wordy(letters)
 }
 
 fn letters_in_words(text: &[u8]) -> usize {
@@ -184,7 +186,10 @@ pub(super) fn is_random(text: &[u8]) -> bool {
         .filter(|segment| is_noise(segment))
         .map(alphanumerics)
         .sum();
-    (noise >= 20 || noise >= 8 && noise * 5 >= alphanumerics(text) * 3 || is_uuid(text)) && !is_filler(text)
+    let grouped_hex = text.len() >= 28
+        && text.iter().all(|&byte| byte.is_ascii_hexdigit() || byte == b'-')
+        && text.iter().any(u8::is_ascii_alphabetic);
+    (noise >= 20 || noise >= 8 && noise * 5 >= alphanumerics(text) * 3 || grouped_hex) && !is_filler(text)
 }
 
 /// What `text` encodes, if it is the base64 of printable text.

@@ -20,14 +20,20 @@ fn is_reserved_host(host: &[u8]) -> bool {
 /// The password or token of the URL whose `://` ends at `at`.
 pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range<usize>> {
     let rest = head(&text[at..], 2048);
+    // Most URLs end here.
+    let first = run(rest, |byte| byte > b' ' && !b":/@".contains(&byte));
+    if !matches!(rest.get(first)?, b':' | b'@') {
+        return None;
+    }
     let in_url = |byte: u8| byte > b' ' && !b"\"'`<>\\".contains(&byte);
     let user = &rest[..run(rest, |byte| in_url(byte) && !b":/?#[".contains(&byte))];
     if rest.get(user.len()) != Some(&b':') {
         return token(user).map(|len| at..at + len);
     }
     let after = &rest[user.len() + 1..];
+    let after =
+        &after[..memchr::memchr_iter(b':', after).find(|&at| after[at..].starts_with(b"://")).unwrap_or(after.len())];
     let after = &after[..run(after, in_url)];
-    let after = &after[..after.find("://").unwrap_or(after.len())];
     let Some(first) = after.find_byte(b'@') else { return token(user).map(|len| at..at + len) };
     // A password may hold an `@` of its own; the last one before the path ends it.
     let authority = &after[..first + run(&after[first..], |byte| !b"/?,".contains(&byte))];
