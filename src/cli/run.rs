@@ -1,12 +1,44 @@
 //! `veilfs run`.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
+use super::shared::{self, LogFlag, PolicyFlag, ProjectFlag};
 use crate::error::{Error, Result};
+use crate::sandbox::{self, Run, job};
+use crate::task::{self, Dispatcher};
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    #[command(flatten)]
+    project: ProjectFlag,
+    /// The profile whose login and variables to share, or `none` [default: the command's name]
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    #[command(flatten)]
+    policy: PolicyFlag,
+    #[command(flatten)]
+    log: LogFlag,
+    /// Print no summary at the start and the end
+    #[arg(long, short)]
+    quiet: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    if sandbox::is_inside() {
+        return Err(Error::usage("this is a veilfs sandbox already; run the command directly"));
+    }
+    let project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
+    let dispatcher = Dispatcher::new(&project, args.policy.policy.as_deref(), true);
+    let run = Run {
+        agent: args.agent.as_deref(),
+        command: args.command,
+        quiet: args.quiet,
+        known: task::at_hand(&project),
+        tasks: &|client, gateway| dispatcher.serve(client, gateway),
+    };
+    sandbox::run(&project, run).map(job::exit_like)
 }

@@ -1,20 +1,188 @@
 //! `[sandbox]` and `[agents]`: what a sandbox holds beside the view.
 
-use serde::Deserialize;
+use std::collections::BTreeMap;
 
-use super::Origin;
-use crate::error::Result;
+use serde::{Deserialize, Serialize};
+
+use super::network::Host;
+use super::{Origin, Pattern};
+use crate::error::{Context, Result};
+use crate::text::shown;
+
+/// A path as a policy writes it: absolute, below `~` or a variable, or relative to the project.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Place(pub String);
+
+impl TryFrom<String> for Place {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let text = text.trim();
+        let problem = if text.is_empty() || text.contains('\0') {
+            "it names nothing"
+        } else if text.starts_with('~') && text != "~" && !text.starts_with("~/") {
+            "write ~/ for your home directory"
+        } else if text.starts_with("${") && !text.contains('}') {
+            "the closing } is missing"
+        } else if text.contains('\\') {
+            "separate directories with /, not \\"
+        } else {
+            return Ok(Self(text.into()));
+        };
+        Err(format!("bad path `{}`: {problem}", shown(text)))
+    }
+}
+
+/// A variable's name, or the start of one followed by `*`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Variable(String);
+
+impl TryFrom<String> for Variable {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        // The message leaves the text out: it may be NAME=secret.
+        is_variable_name(text.strip_suffix('*').unwrap_or(text))
+            .then(|| Self(text.into()))
+            .ok_or("expected a variable's name, such as MY_FLAG or MY_*, with no $ and no value")
+    }
+}
+
+impl Variable {
+    pub fn matches(&self, name: &str) -> bool {
+        self.0.strip_suffix('*').map_or(name == self.0, |start| name.starts_with(start))
+    }
+}
+
+pub(crate) fn is_variable_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// The name of a profile or a task. It also names a directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Name(pub String);
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let plain = text.chars().all(|c| c.is_alphanumeric() || "-_.:".contains(c));
+        if plain && text.starts_with(char::is_alphanumeric) && text.len() <= 64 {
+            return Ok(Self(text));
+        }
+        Err(format!("bad name `{}`: use at most 64 letters, digits and - _ . :", shown(&text)))
+    }
+}
+
+/// A layer of confinement that an older kernel lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Optional {
+    Landlock,
+    SocketScope,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Layer {}
-#[derive(Default, Deserialize)]
-pub(super) struct AgentsLayer {}
+pub(super) struct Layer {
+    read: Vec<Place>,
+    write: Vec<Place>,
+    env: Vec<Variable>,
+    optional: Vec<Optional>,
+}
+
+pub(super) type AgentsLayer = BTreeMap<Name, Profile>;
+
+/// What one agent needs of the host.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Profile {
+    pub read: Vec<Place>,
+    /// One that ends in `/` is created if it is missing.
+    pub write: Vec<Place>,
+    /// Files that the agent replaces by rename, which a mount would forbid.
+    pub sync: Vec<Place>,
+    pub hide: Vec<Place>,
+    /// Settings that run commands when the agent next starts with no sandbox.
+    pub watch: Vec<Place>,
+    /// In a watched JSON or TOML file, the keys that matter.
+    pub watch_keys: Vec<String>,
+    pub env: Vec<Variable>,
+    pub hosts: Vec<Host>,
+    pub commands: Vec<Pattern>,
+}
+
+impl Profile {
+    fn extend(&mut self, more: Self) {
+        self.read.extend(more.read);
+        self.write.extend(more.write);
+        self.sync.extend(more.sync);
+        self.hide.extend(more.hide);
+        self.watch.extend(more.watch);
+        self.watch_keys.extend(more.watch_keys);
+        self.env.extend(more.env);
+        self.hosts.extend(more.hosts);
+        self.commands.extend(more.commands);
+    }
+}
+
+/// The paths and variables of every sandbox.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Base {
+    pub read: Vec<Place>,
+    pub hide: Vec<Place>,
+    pub env: Vec<Variable>,
+}
+
+impl Base {
+    pub fn load() -> Result<Self> {
+        toml::from_str(include_str!("../../config/sandbox.toml")).context(|| "config/sandbox.toml")
+    }
+}
+
 #[derive(Clone, Default)]
-pub(crate) struct Sandbox {}
+pub(crate) struct Sandbox {
+    pub read: Vec<Place>,
+    pub write: Vec<Place>,
+    pub env: Vec<Variable>,
+    pub optional: Vec<Optional>,
+    agents: Vec<(Name, Profile)>,
+}
 
 impl Sandbox {
-    pub(super) fn apply(&mut self, _layer: Layer, _agents: AgentsLayer, _origin: &mut Origin) -> Result<()> {
+    pub(super) fn apply(&mut self, layer: Layer, agents: AgentsLayer, origin: &mut Origin) -> Result<()> {
+        origin.widen("sandbox.read", &mut self.read, layer.read);
+        origin.widen("sandbox.write", &mut self.write, layer.write);
+        origin.widen("sandbox.env", &mut self.env, layer.env);
+        origin.widen("sandbox.optional", &mut self.optional, layer.optional);
+        origin.widen("agents", &mut self.agents, agents.into_iter().collect());
         Ok(())
+    }
+
+    /// The built-in profiles with the policy's additions. They are read on demand, since only a sandbox needs them.
+    pub fn profiles(&self) -> Result<BTreeMap<Name, Profile>> {
+        #[derive(Deserialize)]
+        struct BuiltIn {
+            agents: AgentsLayer,
+        }
+        let BuiltIn { mut agents } =
+            toml::from_str(include_str!("../../config/agents.toml")).context(|| "config/agents.toml")?;
+        for (name, more) in self.agents.iter().cloned() {
+            agents.entry(name).or_default().extend(more);
+        }
+        Ok(agents)
+    }
+}
+
+impl Origin<'_> {
+    fn widen<T>(&mut self, key: &'static str, list: &mut Vec<T>, more: Vec<T>) {
+        if !more.is_empty() && self.may_loosen(key) {
+            list.extend(more);
+        }
     }
 }

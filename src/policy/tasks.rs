@@ -1,20 +1,155 @@
 //! `[tasks]` and `[secrets]`: approved commands and the values they get.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::time::Duration;
+
 use serde::Deserialize;
+use toml::Spanned;
 
-use super::Origin;
+use super::network::Host;
+use super::sandbox::{Name, Place, is_variable_name};
+use super::{Origin, Pattern};
 use crate::error::Result;
+use crate::text::shown;
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Layer {}
-#[derive(Default, Deserialize)]
-pub(super) struct SecretsLayer {}
+const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
+
+pub(super) type Layer = BTreeMap<Name, Spanned<Task>>;
+pub(super) type SecretsLayer = BTreeMap<String, Spanned<RawSource>>;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Task {
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub secrets: Vec<String>,
+    /// Plain variables.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    args: Arguments,
+    /// `false` gives the task no input.
+    pub stdin: Option<bool>,
+    /// In place of `[network] allow`.
+    pub hosts: Option<Vec<Host>>,
+    /// The ports that its caller may reach. `None`: each one that it listens on.
+    pub ports: Option<Vec<u16>>,
+    #[serde(default)]
+    pub pinned: Vec<Place>,
+}
+
+/// What a caller may add to the command.
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "args is true, false or a list of valid regexes")]
+enum Arguments {
+    Any(bool),
+    /// Each argument must match one of these.
+    Matching(Vec<Pattern>),
+}
+
+impl Default for Arguments {
+    fn default() -> Self {
+        Self::Any(false)
+    }
+}
+
+impl Task {
+    /// The first argument that the task does not take.
+    pub fn refused<'a>(&self, arguments: &'a [OsString]) -> Option<&'a OsString> {
+        arguments.iter().find(|argument| match &self.args {
+            Arguments::Any(any) => !any,
+            Arguments::Matching(patterns) => {
+                !patterns.iter().any(|pattern| pattern.0.is_match(argument.as_encoded_bytes()))
+            }
+        })
+    }
+
+    fn problem(&self, secrets: &BTreeMap<String, Source>) -> Option<String> {
+        let outside = |place: &&Place| place.0.starts_with(['~', '$']) || place.0.split('/').any(|part| part == "..");
+        if self.command.first().is_none_or(String::is_empty) {
+            Some("its command is empty".into())
+        } else if let Some(name) = self.secrets.iter().find(|name| !secrets.contains_key(*name)) {
+            // What is not a name may be the value itself.
+            let name = if is_variable_name(name) && *name == name.to_uppercase() { name } else { "one of its secrets" };
+            Some(format!("{name} is not a name in [secrets]"))
+        } else if !self.env.keys().all(|name| is_variable_name(name)) {
+            Some("a key of env is not a variable's name".into())
+        } else if let Some(place) = self.pinned.iter().find(outside) {
+            Some(format!("the pinned path `{}` is not relative to the project", shown(&place.0)))
+        } else {
+            let place = self.pinned.iter().find(|place| place.0.contains("**") || place.0.starts_with('!'))?;
+            Some(format!("pinned takes files, directories and *, not `{}`", shown(&place.0)))
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with command, dotenv or env")]
+pub(super) struct RawSource {
+    command: Option<Vec<String>>,
+    directory: Option<Place>,
+    timeout: Option<u16>,
+    dotenv: Option<Place>,
+    key: Option<String>,
+    env: Option<String>,
+}
+
+/// Where a secret comes from.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Command { command: Vec<String>, directory: Option<Place>, timeout: Duration },
+    Dotenv { file: Place, key: Option<String> },
+    Variable(String),
+}
+
+impl RawSource {
+    fn checked(self) -> Result<Source, &'static str> {
+        if self.command.is_none() && (self.directory.is_some() || self.timeout.is_some()) {
+            return Err("directory and timeout go with command");
+        }
+        match (self.command, self.dotenv, self.key, self.env) {
+            (Some(command), None, None, None) if command.is_empty() => Err("its command is empty"),
+            (Some(command), None, None, None) => {
+                let timeout = Duration::from_secs(self.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into());
+                Ok(Source::Command { command, directory: self.directory, timeout })
+            }
+            (None, Some(file), key, None) => Ok(Source::Dotenv { file, key }),
+            (None, None, None, Some(name)) if is_variable_name(&name) => Ok(Source::Variable(name)),
+            (None, None, None, Some(_)) => Err("env is a variable's name, with no $"),
+            _ => Err("give exactly one of command, dotenv (with or without key) and env"),
+        }
+    }
+}
+
 #[derive(Clone, Default)]
-pub(crate) struct Tasks {}
+pub(crate) struct Tasks {
+    pub tasks: BTreeMap<Name, Task>,
+    pub secrets: BTreeMap<String, Source>,
+}
 
 impl Tasks {
-    pub(super) fn apply(&mut self, _layer: Layer, _secrets: SecretsLayer, _origin: &mut Origin) -> Result<()> {
+    pub(super) fn apply(&mut self, layer: Layer, secrets: SecretsLayer, origin: &mut Origin) -> Result<()> {
+        // An untrusted layer is checked like any other, and then dropped.
+        let mut merged = self.clone();
+        let mut trusted = secrets.is_empty() || origin.may_loosen("secrets");
+        trusted &= layer.is_empty() || origin.may_loosen("tasks");
+        for (name, source) in secrets {
+            let at = source.span().start;
+            let checked =
+                if is_variable_name(&name) { source.into_inner().checked() } else { Err("not a variable's name") };
+            let source = checked.map_err(|problem| origin.error(at, format!("secret {}: {problem}", shown(&name))))?;
+            merged.secrets.insert(name, source);
+        }
+        for (name, task) in layer {
+            if let Some(problem) = task.get_ref().problem(&merged.secrets) {
+                return Err(origin.error(task.span().start, format!("task {}: {problem}", name.0)));
+            }
+            merged.tasks.insert(name, task.into_inner());
+        }
+        if trusted {
+            *self = merged;
+        }
         Ok(())
     }
 }

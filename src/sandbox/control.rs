@@ -1,0 +1,66 @@
+//! The host's end of the control socket: answers `veilfs explain` and `veilfs task`.
+
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::inside::Request;
+use super::{Channel, Sandbox};
+use crate::net::Gateway;
+use crate::text::shown;
+
+/// Each costs the host a thread, and a task costs it a process.
+const MAX_CLIENTS: usize = 64;
+
+/// Runs a task for the client at the other end of the channel, and returns when that is over.
+pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) + Sync);
+
+impl Sandbox {
+    /// Answers requests until [`Self::stop_answering`], then waits for those under way. With no `tasks`, as in a
+    /// task's own sandbox, none can be started.
+    pub fn answer(&self, root: &Path, tasks: Option<Tasks>) {
+        let clients = AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            while let Ok((client, _)) = self.control.accept() {
+                if clients.load(Ordering::Relaxed) < MAX_CLIENTS {
+                    clients.fetch_add(1, Ordering::Relaxed);
+                    scope.spawn(|| {
+                        self.answer_one(OwnedFd::from(client).into(), root, tasks);
+                        clients.fetch_sub(1, Ordering::Relaxed);
+                    });
+                }
+            }
+        });
+    }
+
+    pub fn stop_answering(&self) {
+        let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
+    }
+
+    fn answer_one(&self, client: Channel, root: &Path, tasks: Option<Tasks>) {
+        match (client.receive().map(|(request, _)| request), tasks) {
+            (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(root, Path::new(&path)), &[])),
+            (Ok(Request::Task), Some(tasks)) => tasks(client, self.gateway.as_ref()),
+            _ => {}
+        }
+    }
+
+    fn explain(&self, root: &Path, path: &Path) -> String {
+        // By its letters alone: to resolve it would tell the agent what exists on the host.
+        let mut plain = PathBuf::new();
+        for part in path.components() {
+            match part {
+                Component::ParentDir => drop(plain.pop()),
+                _ => plain.push(part),
+            }
+        }
+        match plain.strip_prefix(root) {
+            Ok(inside) => self.session.explain(inside),
+            Err(_) => format!(
+                "{} is outside the project. The sandbox holds the system's programs, a private home and what the \
+                 user shares with [sandbox] read and write.",
+                shown(&plain)
+            ),
+        }
+    }
+}

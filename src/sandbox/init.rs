@@ -1,0 +1,161 @@
+//! Init: the sandbox's first process. It starts the command, passes signals on and reports how the command ends.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+use nix::sys::signal::{self, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpgid};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, WaitOptions};
+
+use super::inside::CONTROL_SOCKET;
+use super::plan::{Order, Plan, Report};
+use super::root::Root;
+use super::{Channel, confine};
+use crate::commands::Guard;
+use crate::error::{Context, Error, Result};
+use crate::sys::process;
+use crate::text::shown;
+
+/// Every signal is blocked on entry.
+pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, view: OwnedFd, host: &Channel) -> Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
+        .and_then(|()| rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
+        .context(|| "cannot protect the sandbox's first process")?;
+    // With a command allow-list, /proc/PID/mem must not let a shell rewrite an allowed program.
+    let root = Root::build(&plan.mounts, view.as_fd(), plan.rules.is_some())?;
+    drop(view);
+    let listen = || -> io::Result<()> {
+        rustix::process::fchdir(root.top())?;
+        host.send(&Report::Built, &[UnixListener::bind(format!(".{CONTROL_SOCKET}"))?.as_fd()])
+    };
+    listen().context(|| "cannot create the control socket")?;
+    let Ok((Order::Start, _)) = host.receive() else { return Ok(()) };
+    root.enter()?;
+    let refusals = plan.rules.as_ref().and_then(|_| descriptors.pop());
+    let standard: [OwnedFd; 3] = descriptors.try_into().map_err(|_| Error::failure("a descriptor is missing"))?;
+    confine::apply(&plan, &standard)?;
+
+    let is_task = plan.is_task;
+    let status = match start(plan, standard, refusals)? {
+        Ok(child) => supervise(child, is_task, host).context(|| "cannot supervise the command")?,
+        Err(status) => status,
+    };
+    // What is left closes its files while the view is still served.
+    let _ = signal::kill(Pid::from_raw(-1), Signal::SIGKILL);
+    while rustix::process::wait(WaitOptions::empty()).is_ok() {}
+    host.send(&Report::Status(status.into_raw()), &[]).context(|| "cannot reach the host")
+}
+
+enum Child {
+    Free(Pid),
+    Guarded(Guard),
+}
+
+impl Child {
+    fn pid(&self) -> Pid {
+        match self {
+            Self::Free(pid) => *pid,
+            Self::Guarded(guard) => Pid::from_raw(guard.pid().cast_signed()),
+        }
+    }
+
+    /// Reaps orphans, and returns the command's status if it has ended or stopped.
+    fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
+        match self {
+            Self::Guarded(guard) => guard.try_wait(),
+            Self::Free(child) => loop {
+                match rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED).context(|| "cannot wait")? {
+                    Some((pid, status)) if pid.as_raw_pid() == child.as_raw() => {
+                        return Ok(Some(ExitStatus::from_raw(status.as_raw())));
+                    }
+                    Some(_) => {}
+                    None => return Ok(None),
+                }
+            },
+        }
+    }
+}
+
+/// The command, or the status that a shell gives for one that cannot be started.
+fn start(plan: Plan, standard: [OwnedFd; 3], refusals: Option<OwnedFd>) -> Result<Result<Child, ExitStatus>> {
+    let (program, arguments) = plan.command.split_first().ok_or_else(|| Error::usage("there is no command"))?;
+    if std::env::set_current_dir(&plan.directory).is_err() {
+        return Err(Error::failure(format!("{} is not in the view", shown(&plan.directory))));
+    }
+    let mut command = Command::new(program);
+    command.args(arguments).env_clear().envs(plan.environment);
+    let mut terminal = None;
+    if plan.is_task {
+        terminal = own_session(&standard[1]).context(|| "cannot give the task its own session")?;
+        command.process_group(0);
+    }
+    process::unblock_signals(&mut command, terminal);
+    let [input, output, errors] = standard;
+    rustix::stdio::dup2_stderr(&errors).context(|| "cannot set standard error")?;
+    command.stdin(input).stdout(output).stderr(errors);
+    if let Some((rules, refusals)) = plan.rules.zip(refusals) {
+        return Ok(Ok(Child::Guarded(Guard::spawn(command, rules, refusals)?)));
+    }
+    Ok(command.spawn().map(|child| Child::Free(Pid::from_raw(child.id().cast_signed()))).map_err(|cause| {
+        let missing = cause.kind() == io::ErrorKind::NotFound;
+        let fix = if missing { "; if it is installed, add its directory to [sandbox] read" } else { "" };
+        tracing::error!("cannot start {} in the sandbox: {cause}{fix}", shown(program));
+        ExitStatus::from_raw(if missing { 127 } else { 126 } << 8)
+    }))
+}
+
+/// Leaves the user's terminal, for the task's own if it has one. Returns where the task will find that.
+fn own_session(output: &OwnedFd) -> io::Result<Option<std::os::fd::BorrowedFd<'static>>> {
+    // A core file would hold the secrets.
+    rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    rustix::process::setsid()?;
+    if !output.is_terminal() {
+        return Ok(None);
+    }
+    rustix::process::ioctl_tiocsctty(output)?;
+    Ok(Some(rustix::stdio::stdout()))
+}
+
+fn supervise(mut child: Child, is_task: bool, host: &Channel) -> Result<ExitStatus, Box<dyn std::error::Error>> {
+    let signals = SignalFd::with_flags(&SigSet::all(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    // A signal for the user's whole job, such as Ctrl-C, reaches the command directly, and reaches the host too,
+    // which passes it on. Init is in that job, so it knows which ones the command has had already.
+    let mut delivered = SigSet::empty();
+    loop {
+        let mut ready = [PollFd::new(&signals, PollFlags::IN), PollFd::new(host, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
+        while let Some(info) = signals.read_signal()? {
+            let from_outside = info.ssi_pid == 0;
+            if let Ok(signal) = Signal::try_from(info.ssi_signo.cast_signed())
+                && from_outside
+                && signal != Signal::SIGCONT
+                && getpgid(Some(child.pid())) == getpgid(None)
+            {
+                delivered.add(signal);
+            }
+        }
+        while let Some(status) = child.try_wait()? {
+            if status.stopped_signal().is_none() {
+                return Ok(status);
+            }
+            host.send(&Report::Status(status.into_raw()), &[])?;
+        }
+        if !ready[1].revents().is_empty()
+            && let (Order::Signal(number), _) = host.receive()?
+            && let Ok(signal) = Signal::try_from(number)
+        {
+            if is_task {
+                let _ = signal::killpg(child.pid(), signal);
+            } else if delivered.contains(signal) {
+                delivered.remove(signal);
+            } else {
+                let _ = signal::kill(child.pid(), signal);
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! `veilfs run`: an agent in a sandbox, from the first summary to the last.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use signal_hook::iterator::Signals;
+
+use super::control::Tasks;
+use super::hooks::Hooks;
+use super::login::Logins;
+use super::{Places, Role, Sandbox, job};
+use crate::error::{Context, Error, Result};
+use crate::policy::network::Host;
+use crate::policy::sandbox::{Name, Profile};
+use crate::project::Project;
+use crate::secret::Secret;
+use crate::text::{count, shown};
+
+pub(crate) struct Run<'a> {
+    pub agent: Option<&'a str>,
+    pub command: Vec<OsString>,
+    pub quiet: bool,
+    /// More values to mask in the view.
+    pub known: Vec<Secret>,
+    pub tasks: Tasks<'a>,
+}
+
+pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
+    let places = Places::new(&project.root)?;
+    let (name, profile) = choose(project.policy.sandbox.profiles()?, run.agent, &run.command)?.unzip();
+    let profile = profile.unwrap_or_default();
+    let hosts = project.policy.network.hosts().map(|hosts| [hosts, &profile.hosts].concat());
+    let here = std::env::current_dir().ok().filter(|dir| dir.starts_with(&project.root));
+    let role = Role {
+        is_task: false,
+        home: name.as_ref().map_or_else(|| "default".into(), |name| format!("agent-{}", name.0)),
+        profile: &profile,
+        hosts: hosts.clone(),
+        command: run.command,
+        directory: here.unwrap_or_else(|| project.root.clone()),
+        variables: Vec::new(),
+    };
+    let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+    let sandbox = Sandbox::prepare(project, &places, role, standard)?;
+    if !run.known.is_empty() {
+        sandbox.session.sanitizer().learn(run.known);
+    }
+    let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
+    let hooks = Hooks::survey(&profile, &places);
+    if !run.quiet {
+        tracing::info!("{}", sandbox.session.summary());
+        tracing::info!("{}", summary(&sandbox, name.as_ref(), hosts.as_deref(), &logins, &places));
+    }
+
+    let was_in_foreground = job::in_foreground();
+    let status = supervise(&sandbox, &project.root, run.tasks);
+    if was_in_foreground {
+        job::reclaim_terminal();
+    }
+    logins.finish();
+    let id = sandbox.session.log().run().to_owned();
+    let outcome = sandbox.finish();
+    for path in Hooks::survey(&profile, &places).changed_since(&hooks) {
+        tracing::warn!("{} changed, and can run commands when the agent starts without veilfs; check it", shown(path));
+    }
+    if !run.quiet {
+        let details =
+            if outcome.counts.total() > 0 { format!("; see `veilfs audit --run {id}`") } else { String::new() };
+        tracing::info!("attempts: {}{details}", outcome.counts);
+    }
+    if outcome.pending > 0 {
+        tracing::info!("{} awaiting `veilfs review`", count(outcome.pending, "item"));
+    }
+    status
+}
+
+/// The profile that `--agent` names, or else the one with the command's name.
+fn choose(
+    mut profiles: BTreeMap<Name, Profile>,
+    agent: Option<&str>,
+    command: &[OsString],
+) -> Result<Option<(Name, Profile)>> {
+    let program = command.first().and_then(|program| Path::new(program).file_name()?.to_str());
+    let found = agent.or(program).and_then(|name| profiles.remove_entry(&Name(name.into())));
+    match agent {
+        Some(agent) if found.is_none() && agent != "none" => {
+            let names: Vec<_> = profiles.into_keys().map(|name| name.0).collect();
+            Err(Error::usage(format!("there is no profile `{}`; choose {} or none", shown(agent), names.join(", "))))
+        }
+        _ => Ok(found),
+    }
+}
+
+fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks) -> Result<ExitStatus> {
+    let asked_to_stop = Arc::new(AtomicBool::new(false));
+    let mut signals = signal_hook::flag::register(libc::SIGTSTP, asked_to_stop.clone())
+        .and_then(|_| Signals::new(job::PASSED_ON))
+        .context(|| "cannot catch signals")?;
+    let catching = signals.handle();
+    sandbox.start()?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| signals.forever().for_each(|signal| sandbox.signal(signal)));
+        scope.spawn(|| sandbox.answer(root, Some(tasks)));
+        let status = loop {
+            match sandbox.wait() {
+                // Only now: the command may need the view to get ready for its stop.
+                Ok(status) if status.stopped_signal().is_some() => {
+                    job::stop_like(status, asked_to_stop.swap(false, Ordering::Relaxed));
+                }
+                ended => break ended,
+            }
+        };
+        catching.close();
+        sandbox.stop_answering();
+        status
+    })
+}
+
+fn summary(sandbox: &Sandbox, name: Option<&Name>, hosts: Option<&[Host]>, logins: &Logins, places: &Places) -> String {
+    let openings = &sandbox.openings;
+    let short = |path: &Path| {
+        path.strip_prefix(&places.real_home).map_or_else(|_| shown(path), |rest| format!("~/{}", shown(rest)))
+    };
+    let paths = |writable| openings.paths.iter().filter(move |(_, its)| *its == writable).map(|(path, _)| short(path));
+    let list = |label: &str, items: Vec<String>| (!items.is_empty()).then(|| format!("{label} {}", items.join(", ")));
+    let network = match hosts {
+        None => "the whole network".into(),
+        Some(hosts) => {
+            list("hosts", hosts.iter().map(Host::to_string).collect()).unwrap_or_else(|| "no network".into())
+        }
+    };
+    let open = [
+        Some(network),
+        Some(openings.commands.clone().unwrap_or_else(|| "any command".into())),
+        list("write", paths(true).chain(logins.paths().map(short)).collect()),
+        list("read", paths(false).collect()),
+        list("variables", openings.variables.iter().map(shown).collect()),
+        openings.kernel.sockets_open.then(|| "the host's abstract sockets".into()),
+        (!openings.kernel.landlock).then(|| "no Landlock".into()),
+    ];
+    let whose = name.map_or_else(String::new, |name| format!(" for {}", name.0));
+    let open: Vec<_> = open.into_iter().flatten().collect();
+    format!("private home, environment and processes{whose}. Open: {}", open.join("; "))
+}

@@ -1,0 +1,217 @@
+//! Pinned files: a task starts only while they are as the user approved them, and ends if one changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, Metadata};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use serde::{Deserialize, Serialize};
+
+use super::secrets;
+use crate::error::{Context, Error, Result};
+use crate::policy::paths::Cover;
+use crate::policy::sandbox::{Name, Place};
+use crate::policy::tasks::Task;
+use crate::project::Project;
+use crate::sandbox::Places;
+use crate::text::{count, shown};
+
+const VERSION: u32 = 1;
+
+/// The hash of each pinned file, by its path as it is shown.
+#[derive(Default, Serialize, Deserialize)]
+struct Approval {
+    version: u32,
+    files: BTreeMap<String, String>,
+}
+
+pub(super) struct Pins<'a> {
+    project: &'a Project,
+    places: &'a Places,
+    name: &'a Name,
+    task: &'a Task,
+}
+
+/// Tells when a pinned file is touched.
+pub(super) struct Watch {
+    pub events: OwnedFd,
+    stamps: Vec<(PathBuf, Stamp)>,
+}
+
+/// Unlike its content, a file's ctime cannot be put back after a brief change.
+type Stamp = (u64, i64, i64);
+
+impl<'a> Pins<'a> {
+    pub fn new(project: &'a Project, places: &'a Places, name: &'a Name, task: &'a Task) -> Self {
+        Self { project, places, name, task }
+    }
+
+    fn tops(&self) -> Vec<PathBuf> {
+        // As in [paths], a leading / stands for the project.
+        let listed = self.task.pinned.iter().flat_map(|place| self.places.expand(&Place(format!("./{}", place.0))));
+        let agent_can_edit = |file: &PathBuf| {
+            let verdict = self.project.policy.paths.verdict(self.relative(file), false);
+            verdict.cover == Cover::Visible && verdict.read_only.is_none()
+        };
+        let sources = secrets::project_files(self.project, self.places, self.task).into_iter().filter(agent_can_edit);
+        listed.chain(sources).collect()
+    }
+
+    fn relative<'p>(&self, path: &'p Path) -> &'p Path {
+        path.strip_prefix(&self.project.root).unwrap_or(path)
+    }
+
+    /// Everything that is pinned, directories too. No symlink is followed.
+    fn entries(&self) -> Result<BTreeMap<PathBuf, Metadata>> {
+        let mut entries = BTreeMap::new();
+        for top in self.tops() {
+            if let Some(link) = top.ancestors().find(|path| path.is_symlink()) {
+                let link = shown(self.relative(link));
+                return Err(Error::failure(format!("the pinned path {link} is a symlink; pin what it leads to")));
+            }
+            for entry in ignore::WalkBuilder::new(&top).standard_filters(false).build().filter(|_| top.exists()) {
+                let found = entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path())));
+                let (metadata, path) =
+                    found.context(|| format!("cannot read the pinned {}", shown(self.relative(&top))))?;
+                entries.insert(path, metadata);
+            }
+        }
+        Ok(entries)
+    }
+
+    fn hashes(&self) -> Result<BTreeMap<String, String>> {
+        let files = self.entries()?.into_iter().filter(|(_, metadata)| !metadata.is_dir());
+        files
+            .map(|(path, metadata)| {
+                let name = shown(self.relative(&path).as_os_str()).to_string();
+                let hash = hash(self.relative(&path), &path, &metadata)
+                    .context(|| format!("cannot read the pinned {name}"))?;
+                Ok((name, hash))
+            })
+            .collect()
+    }
+
+    fn record(&self) -> PathBuf {
+        self.project.state.dir().join("pins").join(&self.name.0)
+    }
+
+    fn approved(&self) -> Option<Approval> {
+        let approval: Approval = serde_json::from_slice(&std::fs::read(self.record()).ok()?).ok()?;
+        Some(approval).filter(|approval| approval.version == VERSION)
+    }
+
+    fn changed(&self, approved: &Approval, now: &BTreeMap<String, String>) -> Option<String> {
+        let names: BTreeSet<_> = approved.files.keys().chain(now.keys()).collect();
+        let changed: Vec<_> = names.into_iter().filter(|name| approved.files.get(*name) != now.get(*name)).collect();
+        let visible =
+            |name: &&&String| self.project.policy.paths.verdict(Path::new(name), false).cover != Cover::Hidden;
+        let mut named: Vec<_> = changed.iter().filter(visible).take(5).map(|name| (*name).clone()).collect();
+        if named.len() < changed.len() {
+            named.push(count(changed.len() - named.len(), "other file"));
+        }
+        (!named.is_empty()).then(|| named.join(", "))
+    }
+
+    /// Refuses unless the files are as approved. `None` if nothing is pinned.
+    pub fn check(&self) -> Result<Option<Watch>> {
+        let approved = self.approved();
+        if self.task.pinned.is_empty() && self.tops().is_empty() {
+            return Ok(None);
+        }
+        // First, so that no change falls between the check and the watch.
+        let watch = self.watch()?;
+        let what = match approved {
+            None => "its pinned files have not been approved".into(),
+            Some(approved) => match self.changed(&approved, &self.hashes()?) {
+                Some(changed) => format!("{changed} changed since the user approved it"),
+                None => return Ok(Some(watch)),
+            },
+        };
+        Err(self.refusal("cannot start", &what))
+    }
+
+    pub fn refusal(&self, verb: &str, what: &str) -> Error {
+        let name = &self.name.0;
+        Error::failure(format!(
+            "the task {name} {verb}: {what}. After a look at them, the user can run `veilfs task --approve {name}` \
+             outside the sandbox"
+        ))
+    }
+
+    fn watch(&self) -> Result<Watch> {
+        let failed = || "cannot watch the pinned files";
+        let events = inotify::init(CreateFlags::CLOEXEC).context(failed)?;
+        let entries = self.entries()?;
+        let listed = self.task.pinned.iter().map(|place| self.project.root.join(place.0.trim_start_matches('/')));
+        let paths: Vec<_> = listed.chain(entries.keys().cloned()).collect();
+        let within = |dir: &&Path| dir.starts_with(&self.project.root);
+        let dirs: BTreeSet<_> = paths.iter().flat_map(|path| path.ancestors().take_while(within)).collect();
+        let changes =
+            WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
+        // Files too: a write through another hard link raises no event on this directory.
+        for path in dirs.into_iter().filter(|path| path.exists()) {
+            inotify::add_watch(&events, path, changes | WatchFlags::DONT_FOLLOW).context(failed)?;
+        }
+        Ok(Watch { events, stamps: stamps(entries) })
+    }
+
+    /// Whether a pinned file has been touched since `watch` began.
+    pub fn touched(&self, watch: &Watch) -> bool {
+        !self.entries().is_ok_and(|entries| stamps(entries) == watch.stamps)
+    }
+
+    fn approve(&self) -> Result<Option<String>> {
+        if self.task.pinned.is_empty() && self.tops().is_empty() {
+            return Ok(None);
+        }
+        let files = self.hashes()?;
+        let mut line = format!("task {}: approved {}", self.name.0, count(files.len(), "pinned file"));
+        if let Some(changed) = self.approved().and_then(|before| self.changed(&before, &files)) {
+            line += &format!(" (changed: {changed})");
+        }
+        for missing in self.tops().iter().filter(|top| !top.exists()) {
+            line += &format!("; {} does not exist, and must stay so", shown(self.relative(missing)));
+        }
+        let dir = self.project.state.subdir("pins")?;
+        let write = || -> io::Result<()> {
+            let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+            draft.write_all(&serde_json::to_vec(&Approval { version: VERSION, files })?)?;
+            draft.persist(self.record())?;
+            Ok(())
+        };
+        write().context(|| format!("cannot write {}", shown(self.record())))?;
+        Ok(Some(line))
+    }
+}
+
+fn stamps(entries: BTreeMap<PathBuf, Metadata>) -> Vec<(PathBuf, Stamp)> {
+    entries.into_iter().map(|(path, found)| (path, (found.ino(), found.ctime(), found.ctime_nsec()))).collect()
+}
+
+/// Two paths may be shown alike, so the hash covers the path's own bytes too.
+fn hash(name: &Path, path: &Path, metadata: &Metadata) -> io::Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(name.as_os_str().as_encoded_bytes()).update(&[0, metadata.is_file().into()]);
+    if metadata.is_file() {
+        hasher
+            .update_reader(File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?)?;
+    } else if metadata.is_symlink() {
+        hasher.update(path.read_link()?.as_os_str().as_encoded_bytes());
+    }
+    Ok(hasher.finalize().to_string())
+}
+
+/// Approves every task's pinned files as they are now, and says what it did.
+pub(crate) fn approve(project: &Project) -> Result<Vec<String>> {
+    let names = project.policy.tasks.tasks.keys();
+    names.filter_map(|name| approve_one(project, &name.0).transpose()).collect()
+}
+
+/// `None` if the task pins nothing.
+pub(crate) fn approve_one(project: &Project, name: &str) -> Result<Option<String>> {
+    let (name, task) = super::runner::find(project, name)?;
+    Pins::new(project, &Places::new(&project.root)?, name, task).approve()
+}

@@ -1,0 +1,206 @@
+//! Fetches a task's secrets, on the host.
+
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags};
+use zeroize::Zeroizing;
+
+use crate::error::{Error, Result};
+use crate::policy::sandbox::{Place, is_variable_name};
+use crate::policy::tasks::{Source, Task};
+use crate::project::Project;
+use crate::redact::dotenv;
+use crate::sandbox::{Channel, Places};
+use crate::secret::Secret;
+use crate::sys::process;
+use crate::text::shown;
+
+/// The kernel takes 128 KiB for one variable, its name included.
+const MAX_VALUE: usize = 127 << 10;
+const MAX_DOTENV: u64 = 4 << 20;
+
+pub(super) struct Variable {
+    pub name: String,
+    pub value: Secret,
+    /// `DEBUG=false` in a whole dotenv file is not worth masking.
+    pub harmless: bool,
+}
+
+pub(super) struct Fetcher<'a> {
+    pub project: &'a Project,
+    pub places: &'a Places,
+    /// A command is given up when the client leaves.
+    pub client: &'a Channel,
+    pub for_agent: bool,
+}
+
+impl Fetcher<'_> {
+    pub fn fetch(&self, task: &Task) -> Result<Vec<Variable>> {
+        let mut variables = Vec::new();
+        for (name, source) in sources(self.project, task) {
+            let fail = |cause| Error::failure(format!("cannot get the secret {name}: {cause}"));
+            let one = |value| vec![Variable { name: name.clone(), value, harmless: false }];
+            let found = match source {
+                Source::Command { command, directory, timeout } => {
+                    self.run(command, directory.as_ref(), *timeout).map(one)
+                }
+                Source::Dotenv { file, key } => self.read_dotenv(name, file, key.as_deref()),
+                Source::Variable(variable) => {
+                    host_variable(variable).map(one).ok_or_else(|| format!("{variable} is not set"))
+                }
+            };
+            for variable in found.map_err(fail)? {
+                let value = variable.value.expose();
+                if value.contains(&0) || value.len() > MAX_VALUE {
+                    return Err(fail("a variable cannot hold a NUL byte or more than 127 KiB".into()));
+                }
+                variables.push(variable);
+            }
+        }
+        Ok(variables)
+    }
+
+    fn read_dotenv(&self, name: &str, file: &Place, key: Option<&str>) -> Result<Vec<Variable>, String> {
+        let content =
+            read_file(self.places, file).map_err(|cause| format!("cannot read {}: {cause}", shown(&file.0)))?;
+        if let Some(value) = value_of(&content, key.unwrap_or(name)) {
+            return Ok(vec![Variable { name: name.into(), value, harmless: false }]);
+        }
+        if let Some(key) = key {
+            return Err(format!("{} has no key {}", shown(&file.0), shown(key)));
+        }
+        // Only the places of the spans matter, so any key will do.
+        let engine = self.project.policy.redact.engine([0; 32]).map_err(|error| error.to_string())?;
+        let mut scanner = engine.env_scanner(Path::new(".env"));
+        scanner.feed(&content);
+        let spans = scanner.finish();
+        let entries = dotenv::parse(&content).into_iter().filter_map(|item| {
+            let harmless = !spans.iter().any(|span| item.range.contains(&(span.start as usize)));
+            Some(Variable { name: item.key.filter(|key| is_variable_name(key))?, value: item.value?, harmless })
+        });
+        Some(entries.collect::<Vec<_>>())
+            .filter(|all| !all.is_empty())
+            .ok_or_else(|| format!("{} has no keys", shown(&file.0)))
+    }
+
+    fn run(&self, words: &[String], directory: Option<&Place>, timeout: Duration) -> Result<Secret, String> {
+        // Many tools obey files in the current directory, and the agent writes to the project.
+        let directory = match directory.and_then(|place| self.places.expand(place).pop()) {
+            Some(directory) => directory,
+            None if named_files(words, &self.project.root).is_empty() => self.places.home.clone(),
+            None => self.project.root.clone(),
+        };
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).current_dir(directory).env("PATH", self.places.trusted_search_path());
+        process::die_with_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()));
+        let program = shown(&words[0]);
+        let mut child = command.spawn().map_err(|cause| format!("cannot start {program}: {cause}"))?;
+        let output = self.collect(&mut child, timeout);
+        let _ = child.kill();
+        let status = child.wait().map_err(|cause| cause.to_string())?;
+        let output = output.map_err(|cause| format!("{program} {cause}"))?;
+        if !status.success() {
+            let hint = if self.for_agent { "; the user can run the task outside the sandbox to see why" } else { "" };
+            return Err(format!("{program} failed ({status}){hint}"));
+        }
+        let length =
+            output.iter().rposition(|byte| !b"\r\n".contains(byte)).ok_or(format!("{program} printed nothing"))?;
+        Ok(Secret::new(&output[..=length]))
+    }
+
+    /// The child's output, once it has exited. An agent that it leaves behind, as gpg does, may keep the pipe open.
+    fn collect(&self, child: &mut Child, timeout: Duration) -> io::Result<Zeroizing<Vec<u8>>> {
+        let deadline = Instant::now() + timeout;
+        let exit = rustix::process::pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
+        let mut pipe = child.stdout.take();
+        let mut output = Zeroizing::new(vec![0; MAX_VALUE + 1]);
+        let mut length = 0;
+        loop {
+            let left =
+                Timespec::try_from(deadline.saturating_duration_since(Instant::now())).map_err(io::Error::other)?;
+            let readable = pipe.as_ref().map_or(exit.as_fd(), AsFd::as_fd);
+            let mut ready = [
+                PollFd::from_borrowed_fd(readable, PollFlags::IN),
+                PollFd::new(&exit, PollFlags::IN),
+                PollFd::new(self.client, PollFlags::RDHUP),
+            ];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, Some(&left)))?;
+            match (ready.map(|fd| !fd.revents().is_empty()), &mut pipe) {
+                ([_, _, true], _) => return Err(io::Error::other("was given up")),
+                ([true, ..], Some(open)) => match open.read(&mut output[length..])? {
+                    0 => pipe = None,
+                    more if length + more > MAX_VALUE => return Err(io::Error::other("printed more than 127 KiB")),
+                    more => length += more,
+                },
+                ([_, true, _], _) => break,
+                _ => return Err(io::Error::other(format!("did not finish in {} s", timeout.as_secs()))),
+            }
+        }
+        output.truncate(length);
+        Ok(output)
+    }
+}
+
+fn sources<'a>(project: &'a Project, task: &'a Task) -> impl Iterator<Item = (&'a String, &'a Source)> {
+    task.secrets.iter().filter_map(|name| project.policy.tasks.secrets.get_key_value(name))
+}
+
+fn host_variable(name: &str) -> Option<Secret> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| Secret::new(value.into_vec()))
+}
+
+fn read_file(places: &Places, file: &Place) -> io::Result<Zeroizing<Vec<u8>>> {
+    let path = places.expand(file).pop().ok_or(io::ErrorKind::NotFound)?;
+    if !path.metadata().map(|found| found.is_file() && found.len() <= MAX_DOTENV)? {
+        return Err(io::Error::other("it is not a regular file of at most 4 MiB"));
+    }
+    let content = Zeroizing::new(std::fs::read(path)?);
+    if content.contains(&0) {
+        return Err(io::Error::other("it is not UTF-8 text; save it as UTF-8"));
+    }
+    Ok(content)
+}
+
+/// As in a shell, the last entry wins.
+fn value_of(content: &[u8], key: &str) -> Option<Secret> {
+    dotenv::parse(content).into_iter().rfind(|item| item.key.as_deref() == Some(key))?.value
+}
+
+/// The values of `[secrets]` that can be had without running anything. The agent's view masks them from the start.
+pub(crate) fn at_hand(project: &Project) -> Vec<Secret> {
+    let Ok(places) = Places::new(&project.root) else { return Vec::new() };
+    let values = project.policy.tasks.secrets.iter().filter_map(|(name, source)| match source {
+        Source::Command { .. } => None,
+        Source::Dotenv { file, key } => value_of(&read_file(&places, file).ok()?, key.as_deref().unwrap_or(name)),
+        Source::Variable(variable) => host_variable(variable),
+    });
+    values.collect()
+}
+
+/// The project's files that a command names, also within a shell's script or after `--option=`.
+fn named_files(words: &[String], root: &Path) -> Vec<PathBuf> {
+    let parts = words.iter().flat_map(|word| word.split(|c: char| c.is_whitespace() || "=;&|<>()'\"".contains(c)));
+    let paths =
+        words.iter().map(String::as_str).chain(parts).map(|word| root.join(word).components().collect::<PathBuf>());
+    let inside = |path: &PathBuf| path.starts_with(root) && !path.iter().any(|part| part == "..");
+    paths.filter(|path| inside(path) && path.symlink_metadata().is_ok_and(|found| !found.is_dir())).collect()
+}
+
+/// The project's files that are run or read outside any sandbox to get the task's secrets.
+pub(super) fn project_files(project: &Project, places: &Places, task: &Task) -> Vec<PathBuf> {
+    let files = sources(project, task).flat_map(|(_, source)| match source {
+        Source::Command { command, directory, .. } => {
+            let directory = directory.iter().flat_map(|place| places.expand(place)).chain([project.root.clone()]);
+            directory.flat_map(|directory| named_files(command, &directory)).collect()
+        }
+        Source::Dotenv { file, .. } => places.expand(file),
+        Source::Variable(_) => Vec::new(),
+    });
+    files.filter(|file| file.starts_with(&project.root)).collect()
+}
