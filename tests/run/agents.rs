@@ -1,0 +1,113 @@
+//! Profiles: each agent gets its own login and variables, and no other's.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::as_both_users;
+use crate::common::{Ran, Shop, eventually, isolated};
+use crate::harness::{Sandboxed, Talk};
+
+fn as_agent(shop: &Shop, agent: &str, script: &str) -> Ran {
+    Ran::of(&mut shop.sandbox(&["-q", "--agent", agent], script))
+}
+
+as_both_users! {
+    fn a_login_replaced_by_rename_lasts_and_both_sides_see_it(shop) {
+        shop.write_home(".claude.json", "first\n");
+        shop.write_home(".claude/.credentials.json", "first\n");
+        let on_host = |file: &str| fs::read_to_string(shop.home.join(file)).unwrap();
+        let script = r#"cd; cat .claude.json
+            for file in .claude/.credentials.json .claude.json; do echo inside > $file.new; mv $file.new $file; done
+            until grep outside .claude.json; do sleep 0.01; done; read; echo last > new; mv new .claude.json"#;
+        let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
+        agent.expect("first");
+        eventually("the host has the new login", || on_host(".claude.json") == "inside\n");
+        assert_eq!(on_host(".claude/.credentials.json"), "inside\n");
+        shop.outside("cd; echo outside > new; mv new .claude.json").ok();
+        agent.expect("outside");
+        agent.send("\n");
+        assert_eq!(agent.exit_code(), Some(0));
+        assert_eq!(on_host(".claude.json"), "last\n");
+        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "last\n");
+    }
+}
+
+#[test]
+fn a_login_written_just_before_a_kill_is_carried_over_at_the_next_start() {
+    isolated(|shop| {
+        shop.write_home(".claude.json", "old\n");
+        let script = "exec 3> ~/.claude.json; echo new >&3; echo written; sleep 200";
+        let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
+        agent.expect("written");
+        agent.signal(Signal::KILL);
+        agent.exit_code();
+        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "new\n");
+        assert_eq!(shop.outside("cat ~/.claude.json; rm ~/.claude.json").ok(), "new\n");
+        as_agent(shop, "claude", "test ! -e ~/.claude.json").ok();
+    });
+}
+
+#[test]
+fn a_link_in_place_of_the_login_is_not_followed() {
+    isolated(|shop| {
+        shop.write_home(".claude.json", "login\n");
+        as_agent(shop, "claude", "ln -sf \"$PWD/.env\" ~/.claude.json").ok();
+        assert_eq!(shop.outside("cat ~/.claude.json").ok(), "login\n");
+        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "login\n");
+        assert!(shop.read_real(".env").starts_with("STRIPE_KEY"));
+    });
+}
+
+#[test]
+fn each_agent_gets_only_its_own_login_and_variables() {
+    isolated(|shop| {
+        let logins = [".claude/l", ".claude.json", ".codex/l", ".gemini/l", ".aider/l", ".local/share/opencode/l"];
+        for login in logins {
+            shop.write_home(login, &format!("login={login}\n"));
+        }
+        let variables = ["CLAUDE_X", "CODEX_X", "GEMINI_X", "AIDER_X", "OPENCODE_X"].map(|name| (name, "1"));
+        for (agent, expected) in [
+            ("claude", "CLAUDE_X=1 login=.claude.json login=.claude/l"),
+            ("codex", "CODEX_X=1 login=.codex/l"),
+            ("gemini", "GEMINI_X=1 login=.gemini/l"),
+            ("aider", "AIDER_X=1 login=.aider/l"),
+            ("opencode", "OPENCODE_X=1 login=.local/share/opencode/l"),
+            ("other", ""),
+        ] {
+            // The profile goes by the command's name.
+            shop.write(agent, "#!/bin/sh\necho $( (env | grep _X=; grep -rh ^login= ~) | LC_ALL=C sort)\n");
+            shop.outside(&format!("chmod +x {agent}")).ok();
+            let seen = Ran::of(shop.command("veilfs").args(["run", &format!("./{agent}")]).envs(variables)).ok();
+            assert_eq!(seen.trim(), expected);
+        }
+        assert_eq!(shop.veilfs(&["run", "--agent", "none", "./claude"]).ok(), "\n");
+        assert_eq!(as_agent(shop, "clod", "true").fails_with("choose aider, claude, codex").code, 2);
+    });
+}
+
+#[test]
+fn the_user_extends_a_profile_or_adds_one() {
+    isolated(|shop| {
+        shop.configure("[agents.codex]\nenv = ['EXTRA']\n[agents.mine]\nwrite = ['~/.mine/']\n");
+        let mut command = shop.sandbox(&["--agent", "codex"], "echo $EXTRA; echo x > $CODEX_HOME/auth.json");
+        assert_eq!(Ran::of(command.env("EXTRA", "1").env("CODEX_HOME", shop.dir.join("moved"))).ok(), "1\n");
+        as_agent(shop, "mine", "echo y > ~/.mine/login").ok();
+        assert_eq!(shop.outside("cat ../moved/auth.json ~/.mine/login").ok(), "x\ny\n");
+    });
+}
+
+#[test]
+fn a_new_hook_is_reported_and_a_new_preference_is_not() {
+    isolated(|shop| {
+        shop.write_home(".claude/hooks/check.sh", "true\n");
+        let harmless = r#"echo '{"theme": "dark"}' > ~/.claude/settings.json
+                          echo '{"projects": {"/p": {"mcpServers": {}}}}' > ~/.claude.json"#;
+        assert_eq!(as_agent(shop, "claude", harmless).err, "");
+        let ran = as_agent(shop, "claude", &harmless.replace("theme", "apiKeyHelper").replace("{}", r#"{"x": 1}"#));
+        assert!(ran.err.contains("settings.json changed") && ran.err.contains(".claude.json changed"), "{ran}");
+        as_agent(shop, "claude", "echo x >> ~/.claude/hooks/check.sh").fails_with("Read-only");
+        let ran = as_agent(shop, "codex", "echo 'notify = [\"x\"]' > ~/.codex/config.toml");
+        assert!(ran.err.contains("config.toml changed"), "{ran}");
+    });
+}

@@ -1,0 +1,12 @@
+//! `veilfs run`, through real sandboxes.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod harness;
+
+mod agents;
+mod doors;
+mod process;
+mod refusals;
+mod shares;
+mod view;

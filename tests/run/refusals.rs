@@ -1,0 +1,108 @@
+//! When a layer cannot be set up, nothing runs, and the message names the cause and the fix.
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::common::{Shop, isolated};
+use crate::harness::{Sandboxed, as_ordinary_user, expect_nothing_left};
+
+/// From here on, the test and what it starts meet a kernel without this call.
+fn without(call: libc::c_long) {
+    let missing = SeccompAction::Errno(libc::ENOSYS as u32);
+    let arch = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new([(call, Vec::new())].into(), SeccompAction::Allow, missing, arch).unwrap();
+    seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
+}
+
+#[track_caller]
+fn assert_refused(shop: &Shop, reason: &str) {
+    let ran = shop.run("echo ran").fails_with(reason);
+    assert_eq!((ran.code, ran.out.as_str()), (1, ""));
+    expect_nothing_left();
+}
+
+#[test]
+fn a_missing_call_stops_the_start() {
+    isolated(|shop| {
+        // Each fails earlier than the one before it.
+        for (call, reason) in [
+            (libc::SYS_landlock_restrict_self, "cannot apply Landlock"),
+            (libc::SYS_pivot_root, "must allow pivot_root"),
+            (libc::SYS_fsopen, "cannot mount the view"),
+            (libc::SYS_unshare, "unprivileged user namespaces"),
+        ] {
+            without(call);
+            assert_refused(shop, reason);
+        }
+    });
+}
+
+#[test]
+fn a_kernel_without_seccomp_is_refused() {
+    isolated(|shop| {
+        without(libc::SYS_seccomp);
+        assert_refused(shop, "CONFIG_SECCOMP_FILTER");
+    });
+}
+
+#[test]
+fn only_the_policy_can_do_without_landlock() {
+    isolated(|shop| {
+        without(libc::SYS_landlock_create_ruleset);
+        assert_refused(shop, "no usable Landlock");
+        shop.configure("[sandbox]\noptional = ['landlock']");
+        assert_refused(shop, "abstract sockets");
+        shop.configure("[sandbox]\noptional = ['landlock', 'socket-scope']");
+        let ran = shop.veilfs(&["run", "sh", "-c", "cd /; unshare -Urm umount -l \"$OLDPWD\"; cat \"$OLDPWD/.env\""]);
+        assert!(ran.err.contains("the host's abstract sockets; no Landlock"), "{ran}");
+        assert_eq!(ran.ok(), "");
+    });
+}
+
+#[test]
+fn a_closed_fuse_device_is_named() {
+    isolated(|shop| {
+        shop.outside("touch ../closed; chmod 0 ../closed").ok();
+        shop.become_ordinary_user();
+        rustix::mount::mount_bind(shop.dir.join("closed"), "/dev/fuse").unwrap();
+        assert_refused(shop, "mode 0666");
+    });
+}
+
+#[test]
+fn a_masked_proc_is_named() {
+    as_ordinary_user(|shop| {
+        rustix::mount::mount_bind("/dev/null", "/proc/uptime").unwrap();
+        assert_refused(shop, "unmask /proc");
+    });
+}
+
+#[test]
+fn the_root_and_the_home_are_no_projects() {
+    isolated(|shop| {
+        for (dir, reason) in
+            [("/", "holds your home"), ("~", "is your home"), ("..", "holds your home"), ("/usr", "system")]
+        {
+            assert_eq!(shop.outside(&format!("veilfs run --project {dir} -- true")).fails_with(reason).code, 2);
+        }
+        shop.run("veilfs run -- true").fails_with("a veilfs sandbox already");
+    });
+}
+
+#[test]
+fn a_bad_policy_names_its_line() {
+    isolated(|shop| {
+        for (policy, reason) in [
+            ("read = ['~other/x']", "config.toml:2: bad path"),
+            ("env = ['TOKEN=value']", "config.toml:2: expected a variable's name"),
+            ("env = ['*']", "config.toml:2: expected a variable's name"),
+            ("read = ['/']", "cannot share /"),
+            ("write = ['/proc/1']", "cannot share /proc/1"),
+            ("[agents.'../x']", "bad name"),
+        ] {
+            shop.configure(&format!("[sandbox]\n{policy}"));
+            assert_eq!(shop.run("true").fails_with(reason).code, 2);
+        }
+        shop.configure("[sandbox]\nread = ['..']");
+        shop.veilfs(&["run", "--audit-log", "../log", "true"]).fails_with("a directory of its own");
+    });
+}

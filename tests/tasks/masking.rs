@@ -1,0 +1,138 @@
+//! The task has the secret, and the agent gets it from neither its output, its files nor its process.
+
+use crate::common::{Ran, Shop, assert_no_secret, env_key, isolated, noise};
+use crate::harness::{Sandboxed, Talk, processes};
+use crate::{as_both_users, define, digest, prove};
+
+fn alerts(shop: &Shop) -> u64 {
+    let alerts = shop.events().into_iter().filter(|event| event["action"] == "alert");
+    alerts.map(|event| event["count"].as_u64().unwrap_or(1)).sum()
+}
+
+/// Defines `job` with a secret that no rule would find and that is in no file of the project.
+fn define_with_vault(shop: &Shop, value: &str, script: &str) {
+    shop.write_home("vault", value);
+    shop.configure(&format!(
+        "[secrets]\nVALUE = {{ command = ['cat', 'vault'] }}\n\
+         [tasks.job]\ncommand = ['bash', '-ec', '''\n{script}\n''']\nsecrets = ['VALUE']"
+    ));
+}
+
+as_both_users! {
+    fn the_task_has_the_key_and_the_agent_does_not(shop) {
+        define(shop, &format!("{}; cat .env; env; echo $STRIPE_KEY >&2", prove("STRIPE_KEY")), "");
+        for ran in [shop.run("veilfs task job; printenv; cat .env"), shop.veilfs(&["task", "job"])] {
+            assert_no_secret(ran.to_string());
+            assert!(ran.ok().starts_with(&digest(shop, &env_key())));
+        }
+        shop.expect_event("alert", "job");
+    }
+
+    fn a_running_task_is_out_of_the_agents_sight(shop) {
+        define(shop, "echo x > ~/memo; echo x > /tmp/memo; echo up; exec sleep 200", "");
+        let script = "veilfs task job & read; cat /proc/*/{environ,cmdline} || true; test ! -e ~/memo -a ! -e /tmp/memo; echo looked; read";
+        let mut agent = Talk::piped(shop.sandbox(&["-q"], &script.replace("& read;", "</dev/null & read;")));
+        agent.expect("up");
+        agent.send("\n");
+        agent.expect("looked");
+        assert_no_secret(agent.transcript());
+        assert!(!agent.transcript().contains("sleep\x00200"));
+
+        // On the host, it is in no command line, in no environment but the task's, and in no file.
+        let holds = |pid: u32, file| std::fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&env_key()));
+        let holders = processes().into_iter().filter(|(pid, _)| holds(*pid, "environ") || holds(*pid, "cmdline"));
+        assert_eq!(holders.map(|(_, line)| line).collect::<Vec<_>>(), ["sleep 200 "]);
+        assert_eq!(shop.outside(&format!("grep -rl {} ~ || true", env_key())).ok(), "");
+    }
+}
+
+#[test]
+fn encodings_are_masked() {
+    isolated(|shop| {
+        let value = format!("{}/+&{}", noise(7, 15), noise(8, 15));
+        let script = r#"for lead in '' a ab; do printf %s "$lead$VALUE" | base64 -w0; echo; done
+            perl -e '$_ = $ENV{VALUE}; print unpack("H*", $_), "\n"; s/\W/sprintf "%%%02X", ord $&/ge; print "$_\n"'"#;
+        define_with_vault(shop, &value, script);
+        let plain = Ran::of(shop.command("bash").args(["-c", script]).env("VALUE", &value)).ok();
+        let masked = shop.run("veilfs task job").ok();
+        assert_eq!(masked.lines().count(), 5);
+        for line in plain.lines() {
+            assert!(!masked.contains(&line[8..24]), "{line} in {masked}");
+        }
+    });
+}
+
+#[test]
+fn a_key_printed_in_halves_is_masked_with_one_alert() {
+    isolated(|shop| {
+        define(shop, "printf %s \"key ${STRIPE_KEY:0:22}\"; sleep 0.2; echo \"${STRIPE_KEY:22} end\"", "");
+        let piped = shop.run("veilfs task job").ok();
+        assert_eq!(alerts(shop), 1);
+        let mut shell = Talk::shell(shop);
+        shell.send("veilfs run -q -- veilfs task job\n");
+        shell.expect(" end\r\n");
+        shell.expect("outer> ");
+        assert_eq!(alerts(shop), 2);
+        for seen in [piped, shell.transcript()] {
+            assert!(!seen.contains(&env_key()[8..22]) && !seen.contains(&env_key()[22..]), "{seen}");
+        }
+    });
+}
+
+#[test]
+fn a_short_password_and_a_value_of_many_lines_are_masked() {
+    isolated(|shop| {
+        define_with_vault(shop, "tulip7", "echo \"is $VALUE.\"");
+        let seen = shop.run("veilfs task job").ok();
+        assert!(seen.starts_with("is ") && !seen.contains("tulip7"), "{seen}");
+
+        define_with_vault(
+            shop,
+            "first line of the recipe\nand its second line",
+            "echo \"$VALUE\" | sed 's/^/log: /'; echo \"$VALUE\"",
+        );
+        let mut shell = Talk::shell(shop);
+        shell.send("veilfs task job\n");
+        shell.expect("log: ");
+        shell.expect("outer> ");
+        assert!(!shell.transcript().contains("line"), "{}", shell.transcript());
+    });
+}
+
+#[test]
+fn what_a_task_writes_is_masked_then_and_later() {
+    isolated(|shop| {
+        let value = noise(9, 28);
+        define_with_vault(
+            shop,
+            &value,
+            "echo \"saw $VALUE\" | tee debug.log .env.local; echo $VALUE > .git/note || true",
+        );
+        shop.commit_all();
+        let look = "cat debug.log .env.local; cat .git/note || true";
+        for seen in [shop.run(&format!("veilfs task job; {look}")).ok(), shop.run(look).ok()] {
+            assert!(seen.contains("saw ") && !seen.contains(&value), "{seen}");
+        }
+        assert_eq!(shop.read_real("debug.log"), format!("saw {value}\n"));
+    });
+}
+
+#[test]
+fn a_task_cannot_write_where_the_agent_reads_unmasked() {
+    isolated(|shop| {
+        shop.write_home("cache/old", "old\n");
+        define(shop, "cat ~/cache/old; echo $STRIPE_KEY > ~/cache/new", "[sandbox]\nwrite = ['~/cache']");
+        assert_eq!(shop.run("veilfs task job").fails_with("Read-only").out, "old\n");
+    });
+}
+
+#[test]
+fn a_listed_host_variable_is_masked_in_the_view_before_any_task_runs() {
+    isolated(|shop| {
+        let value = noise(10, 28);
+        shop.write("old.log", format!("saw {value}\n"));
+        shop.configure("[secrets]\nCI = { env = 'CI_VALUE' }");
+        let seen = Ran::of(shop.sandbox(&[], "cat old.log").env("CI_VALUE", &value)).ok();
+        assert!(seen.starts_with("saw ") && !seen.contains(&value), "{seen}");
+    });
+}
