@@ -178,7 +178,7 @@ impl Exchange {
         let in_step = new.and_then(|id| self.journal.to_real(id)) == refs::resolve(&self.real_refs, HEAD);
         let file = self.repository.index_file();
         let stamp = fs::metadata(&file).ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
-        let is_missing = !self.dir.has("index");
+        let is_missing = !self.dir.has("index") && self.agent_is_quiet();
         if moved.is_empty() && !is_missing && (!in_step || stamp == self.index_stamp) {
             return Ok(true);
         }

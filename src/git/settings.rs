@@ -41,7 +41,8 @@ const COPIED_KEYS: [&str; 20] = [
 ];
 
 /// Repacking would check each twin against its real id, and pruning would take what the journal counts on.
-const OWN_CONFIG: &str = "\tbare = false
+const OWN_CONFIG: &str = "[core]
+\tbare = false
 \tlogAllRefUpdates = true
 \tfilesRefLockTimeout = 2000
 \tpackedRefsTimeout = 2000

@@ -161,7 +161,7 @@ fn removing_the_shadow_deletes_nothing_real_and_it_comes_back() {
     mounted("git branch keep", |shop| {
         shop.inside("git switch -qc work && echo a >> app.yml && git commit -qam Work").ok();
         shop.await_landing();
-        shop.inside("rm -rf .git && git init -q").ok();
+        shop.inside("rm -rf .git").ok();
         shop.await_same_head();
         assert_eq!(shop.outside("git branch --format='%(refname:short)'").ok(), "keep\nmain\nwork\n");
         shop.await_inside("git --no-optional-locks status --porcelain", "");
