@@ -37,3 +37,34 @@ fn program(calls: Vec<(i64, Vec<SeccompRule>)>, errno: i32) -> Result<BpfProgram
     let refusal = SeccompAction::Errno(errno as u32);
     SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?.try_into()
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::errno::Errno;
+
+    use super::*;
+    use crate::sys::trace::errno_of;
+
+    #[test]
+    fn the_ways_out_of_tracing_are_closed_and_their_neighbours_are_not() {
+        // Each call is malformed, so that it fails in another way where the filter lets it through.
+        let thread = libc::CLONE_THREAD as u64;
+        let calls = [
+            (libc::SYS_clone, thread | libc::CLONE_UNTRACED as u64, 0, Errno::EPERM),
+            (libc::SYS_clone3, 0, 0, Errno::ENOSYS),
+            (libc::SYS_ptrace, libc::PTRACE_SEIZE as u64, 0, Errno::EPERM),
+            (libc::SYS_process_vm_writev, 0, 0, Errno::EPERM),
+            (libc::SYS_pidfd_getfd, u64::MAX, 0, Errno::EPERM),
+            (libc::SYS_seccomp, 1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, Errno::EPERM),
+        ];
+        let filtered = std::thread::spawn(move || {
+            programs().unwrap().iter().for_each(|program| seccompiler::apply_filter(program).unwrap());
+            for (number, first, second, errno) in calls {
+                assert_eq!(errno_of(number, first, second), Some(errno), "system call {number}");
+            }
+            assert_eq!(errno_of(libc::SYS_clone, thread, 0), Some(Errno::EINVAL));
+            assert_eq!(errno_of(libc::SYS_seccomp, 1, 0), Some(Errno::EFAULT));
+        });
+        filtered.join().unwrap();
+    }
+}

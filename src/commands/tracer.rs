@@ -70,8 +70,12 @@ impl Guard {
                 filters.iter().try_for_each(|filter| seccompiler::apply_filter(filter)).map_err(io::Error::other)
             };
             let cause = prepare().err().unwrap_or_else(|| command.exec());
-            tracing::error!("cannot run {}: {cause}", shown(command.get_program()));
-            if cause.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+            let (code, fix) = match cause.kind() {
+                ErrorKind::NotFound => (NOT_FOUND, "; if it is installed, add its directory to [sandbox] read"),
+                _ => (CANNOT_RUN, ""),
+            };
+            tracing::error!("cannot start {} in the sandbox: {cause}{fix}", shown(command.get_program()));
+            code
         })
         .context(failed)?;
         drop(theirs);
@@ -102,22 +106,9 @@ impl Guard {
         self.agent.as_raw().unsigned_abs()
     }
 
-    /// Traces, and reaps orphans, until the agent ends or stops.
-    pub fn wait(&mut self) -> Result<ExitStatus> {
-        loop {
-            if let Some(status) = self.advance(true)? {
-                return Ok(status);
-            }
-        }
-    }
-
-    /// Like `wait`, but returns `None` when there is nothing more to do until the next SIGCHLD.
+    /// Traces, and reaps orphans, until the agent ends or stops. `None`: nothing is left to do until the next SIGCHLD.
     pub fn try_wait(&mut self) -> Result<Option<ExitStatus>> {
-        self.advance(false)
-    }
-
-    fn advance(&mut self, block: bool) -> Result<Option<ExitStatus>> {
-        while let Some((thread, status)) = trace::wait_any(block).context(|| "cannot wait for the agent")? {
+        while let Some((thread, status)) = trace::next_change().context(|| "cannot wait for the agent")? {
             let is_agent = thread == self.agent;
             let Some(signal) = status.stopped_signal().filter(|_| !(is_agent && self.released)) else {
                 self.endings.remove(&thread);

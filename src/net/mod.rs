@@ -41,7 +41,8 @@ pub(crate) fn environment(hosts: &[Host]) -> Vec<(String, String)> {
         .collect()
 }
 
-fn proxy_address(hosts: &[Host]) -> SocketAddr {
+/// Where the proxy listens, inside the sandbox.
+pub(crate) fn proxy_address(hosts: &[Host]) -> SocketAddr {
     let free = (PROXY_PORT..u16::MAX).find(|&port| !hosts.iter().any(|host| host.admits(&Machine::Local, port)));
     (Ipv4Addr::LOCALHOST, free.unwrap_or(PROXY_PORT)).into()
 }

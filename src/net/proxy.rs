@@ -70,6 +70,9 @@ fn target(request: &Request<Incoming>) -> Result<Target, &'static str> {
     if !tunnel && uri.scheme_str() != Some("http") {
         return Err("this proxy takes CONNECT, and requests for a whole http:// URL");
     }
+    if request.method() == Method::TRACE {
+        return Err("TRACE could bring back the credentials of an upstream proxy");
+    }
     let port = uri.port_u16().or((!tunnel).then_some(80)).ok_or("CONNECT needs a port")?;
     Ok(Target { machine: uri.host().unwrap_or_default().parse()?, port, tunnel })
 }
@@ -103,8 +106,6 @@ async fn pass_on(mut request: Request<Incoming>, route: Route, target: &Target) 
     let uri = Uri::builder().path_and_query(path);
     let (stream, uri) = match route {
         Route::Direct(server) => (server, uri),
-        // A TRACE comes back with the headers that it was sent with.
-        Route::Upstream(..) if request.method() == Method::TRACE => return Err("TRACE is not passed on".into()),
         Route::Upstream(proxy, credentials) => {
             request.headers_mut().extend(credentials.map(|value| (header::PROXY_AUTHORIZATION, value)));
             (proxy, uri.scheme("http").authority(host))

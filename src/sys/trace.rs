@@ -26,19 +26,12 @@ pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     }
 }
 
-/// The next change of state of any child or traced thread. `None` if `block` is false and there is none.
-pub(crate) fn wait_any(block: bool) -> io::Result<Option<(Pid, ExitStatus)>> {
-    let flags = libc::__WALL | libc::WUNTRACED | if block { 0 } else { libc::WNOHANG };
+/// The next change of state of any child or traced thread, if there is one.
+pub(crate) fn next_change() -> io::Result<Option<(Pid, ExitStatus)>> {
     let mut status = 0;
-    loop {
-        // SAFETY: `status` is a valid place for the one integer that the call writes.
-        match Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) }) {
-            Ok(0) => return Ok(None),
-            Ok(pid) => return Ok(Some((Pid::from_raw(pid), ExitStatus::from_raw(status)))),
-            Err(Errno::EINTR) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-    }
+    // SAFETY: `status` is a valid place for the one integer that the call writes.
+    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::WUNTRACED | libc::WNOHANG) })?;
+    Ok((pid != 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
 }
 
 /// How a stopped thread goes on.
@@ -115,4 +108,11 @@ pub(crate) fn stack_pointer(_: Pid) -> io::Result<u64> {
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub(crate) fn replace_system_call(_: Pid, _: libc::c_long, _: [u64; 3]) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+/// How a system call fails when it is given these two numbers and otherwise null pointers.
+#[cfg(test)]
+pub(crate) fn errno_of(number: libc::c_long, first: u64, second: u64) -> Option<Errno> {
+    // SAFETY: the tests pass arguments that make each call fail before it has any effect.
+    Errno::result(unsafe { libc::syscall(number, first, second, 0usize, 0usize, 0usize, 0usize) }).err()
 }
