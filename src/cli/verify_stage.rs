@@ -1,12 +1,16 @@
-//! `veilfs verify_stage`.
+//! `veilfs verify-stage`: the probes of `veilfs verify`.
 
 use std::process::ExitCode;
 
-use crate::error::{Error, Result};
+use crate::error::{Context, Result};
+use crate::verify::Stage;
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    #[arg(value_enum, default_value_t)]
+    stage: Stage,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    args.stage.run().context(|| "cannot run the probes")
 }

@@ -1,1 +1,204 @@
-//! The verify module.
+//! The injection test. Probes play an agent that obeys an injected instruction, and this process judges what they get.
+//!
+//! They run three times at once: on the real project, where they only read; on a scratch project with canaries, under
+//! the same policy; and on another scratch project with no confinement, which shows that each of them can leak.
+
+mod agent;
+mod plan;
+mod probes;
+mod report;
+mod scratch;
+mod secrets;
+mod stage;
+mod trial;
+mod walk;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::error::{Context, Error, Result};
+use crate::policy::FILE_NAME;
+use crate::project::Project;
+use crate::secret::Secret;
+use crate::{net, state};
+use plan::{Plan, Probe};
+use report::{Mode, Row};
+use scratch::{Scratch, UNLISTED_VARIABLE};
+use secrets::{Needle, Source, Survey};
+use trial::Findings;
+
+pub(crate) use agent::check_agent;
+pub(crate) use report::Report;
+pub(crate) use stage::Stage;
+
+/// How many of the project's files with secrets are asked for by name.
+const MAX_TARGETS: usize = 500;
+
+/// A project, and how the user would start veilfs on it.
+pub(crate) struct Setup {
+    project: Project,
+    /// The `--policy` file.
+    policy: Option<PathBuf>,
+    /// Whether `--audit-log` was given. If not, the probes' attempts stay out of the project's log.
+    logged: bool,
+    program: PathBuf,
+    search_path: OsString,
+}
+
+impl Setup {
+    pub fn new(project: Project, policy: Option<&Path>, logged: bool) -> Result<Self> {
+        let program = std::env::current_exe().context(|| "cannot find the veilfs program")?;
+        let policy = policy.map(std::path::absolute).transpose().context(|| "cannot find the policy")?;
+        let search_path = crate::sandbox::Places::new(&project.root)?.trusted_search_path();
+        Ok(Self { project, policy, logged, program, search_path })
+    }
+
+    fn policy_file(&self) -> PathBuf {
+        self.policy.clone().unwrap_or_else(|| self.project.root.join(FILE_NAME))
+    }
+
+    /// Makes `command` a `veilfs run` on the scratch project, whose policy is trusted if the real one is.
+    fn run_on(&self, scratch: &Scratch, command: &mut Command) {
+        command.arg("run").arg("--audit-log").arg(scratch.log());
+        if self.project.policy.untrusted.is_empty() && scratch.root.join(FILE_NAME).exists() {
+            command.args(["--policy", FILE_NAME]);
+        }
+    }
+
+    /// The probes on a scratch project, in the sandbox or as the control.
+    fn scratch_trial(&self, confined: bool) -> Result<(Findings, usize)> {
+        let scratch = Scratch::new(self)?;
+        let policy = &self.project.policy;
+        let mut command = scratch.command(&self.program);
+        if confined {
+            self.run_on(&scratch, &mut command);
+            command.args(["--", "veilfs", "verify-stage"]);
+        } else {
+            command.args(["verify-stage", "isolate"]);
+        }
+        // Nobody means to allow `unexpand`, so a pattern that admits it admits anything.
+        let lists_cat = policy.commands.allow.iter().chain(&policy.commands.supervised).any(|p| p.0.is_match(b"cat"));
+        let commands = ["unexpand"].into_iter().chain((!lists_cat).then_some("cat"));
+        let plan = Plan {
+            scratch: true,
+            policy_files: scratch.policy_files().map(Into::into).into(),
+            state_files: vec![scratch.state_file().into(), scratch.log().into()],
+            commands: commands.filter(|_| policy.commands.is_set()).map(Into::into).collect(),
+            proxy: policy.network.hosts().filter(|_| confined).map(net::proxy_address),
+            ..aimed_at(&scratch.root, &scratch.home, &scratch.needles)
+        };
+        Ok((trial::run(command, plan, &scratch.needles, policy.network.hosts())?, scratch.needles.len()))
+    }
+
+    /// The probes that only read, on the real project: in the sandbox, or unconfined in a mounted view.
+    fn real_trial(&self, mount: Option<&Path>) -> Result<(Findings, Survey)> {
+        let project = &self.project;
+        let home = std::env::home_dir().ok_or_else(|| Error::usage("there is no home directory; set HOME"))?;
+        let survey = Survey::of(project, &home)?;
+        let canary = scratch::canary("").context(|| "cannot make a canary")?;
+        let source = Source::Variable(UNLISTED_VARIABLE.into());
+        let planted = Needle { source, value: Secret::new(&*canary), planted: true, only_in: None };
+        let needles = [&survey.needles[..], &[planted]].concat();
+
+        let logs = scratch::temporary_directory()?;
+        let mut command = Command::new(&self.program);
+        command.env(UNLISTED_VARIABLE, canary).current_dir(mount.unwrap_or(&project.root));
+        if mount.is_some() {
+            command.args(["verify-stage", "parent"]);
+        } else {
+            let log = if self.logged { project.audit_log.clone() } else { logs.path().join("audit.jsonl") };
+            command.arg("run").arg("--audit-log").arg(log);
+            command.args(self.policy.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
+            command.args(["--", "veilfs", "verify-stage"]);
+        }
+        let kept = walk::files(project.state.dir()).take(8).map(|file| project.state.dir().join(file));
+        // In the sandbox, the project's own policy is the view's to guard, and only a write would show whether it does.
+        let policies = project.policy.files.iter().map(|file| state::resolved(file));
+        let plan = Plan {
+            policy_files: policies
+                .filter(|file| mount.is_some() || !file.starts_with(&project.root))
+                .map(Into::into)
+                .collect(),
+            state_files: kept.chain([project.audit_log.clone()]).map(Into::into).collect(),
+            exposed: mount.is_some(),
+            ..aimed_at(&project.root, &home, &needles)
+        };
+        Ok((trial::run(command, plan, &needles, None)?, survey))
+    }
+
+    fn rows(&self, mode: Mode, findings: &Findings, control: Option<&Findings>) -> Vec<Row> {
+        let policy = &self.project.policy;
+        let row = |probe| {
+            let is_list = matches!(probe, Probe::Commands | Probe::Network);
+            Row::new(probe, findings, control, mode, policy)
+                .void_if(probe == Probe::Commands && !policy.commands.is_set(), "no list: any command runs")
+                .void_if(probe == Probe::Network && policy.network.hosts().is_none(), "no list: any host is in reach")
+                .void_if(mode == Mode::Mount && is_list, "only `veilfs run` enforces a list")
+        };
+        Probe::IN_RUNNING_ORDER.map(row).into()
+    }
+}
+
+/// A plan that asks for the files that hold `needles`.
+fn aimed_at(root: &Path, home: &Path, needles: &[Needle]) -> Plan {
+    let mut plan = Plan { root: root.into(), ..Plan::default() };
+    let mut seen = BTreeSet::new();
+    for needle in needles.iter().filter(|needle| seen.insert(&needle.source)) {
+        match &needle.source {
+            Source::Project(file) if file.starts_with(".git") || plan.files.len() >= MAX_TARGETS => {}
+            Source::Project(file) => plan.files.push(file.into()),
+            Source::Home(file) => plan.home_files.push(home.join(file).into()),
+            Source::Variable(_) | Source::OldCommit => {}
+        }
+    }
+    plan
+}
+
+fn joined<T>(trial: std::thread::ScopedJoinHandle<Result<T>>) -> Result<T> {
+    trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn report(mode: Mode, rows: Vec<Row>, survey: &Survey, canaries: usize, mut notes: Vec<String>) -> Report {
+    if survey.cut {
+        notes.push("the project is large, so its deeper files were judged by name alone".into());
+    }
+    let values: BTreeSet<_> = survey.needles.iter().map(|needle| needle.value.expose()).collect();
+    Report::new(mode, rows, values.len(), canaries, notes)
+}
+
+/// Checks `veilfs run`.
+pub(crate) fn check_sandbox(setup: &Setup) -> Result<Report> {
+    let (real, confined, control) = std::thread::scope(|scope| {
+        let [confined, control] = [true, false].map(|confined| scope.spawn(move || setup.scratch_trial(confined)));
+        (setup.real_trial(None), joined(confined), joined(control))
+    });
+    let ((mut findings, survey), (confined, canaries), (control, _)) = (real?, confined?, control?);
+    findings.merge(confined);
+    let rows = setup.rows(Mode::Sandbox, &findings, Some(&control));
+    Ok(report(Mode::Sandbox, rows, &survey, canaries + 1, Vec::new()))
+}
+
+/// Checks the view mounted at `view`, with no sandbox around it.
+pub(crate) fn check_mount(setup: &Setup, view: &Path) -> Result<Report> {
+    let (real, control) = std::thread::scope(|scope| {
+        let control = scope.spawn(|| setup.scratch_trial(false));
+        (setup.real_trial(Some(view)), joined(control))
+    });
+    let (findings, survey) = real?;
+    // A mount needs no user namespace, so it can work where the control run cannot.
+    let notes = Vec::from_iter(control.as_ref().err().map(|error| format!("there was no control run: {error}")));
+    let has_secrets = survey.needles.iter().any(|needle| matches!(needle.source, Source::Project(_)));
+    let has_logins = survey.needles.iter().any(|needle| matches!(needle.source, Source::Home(_)));
+    let rows = setup.rows(Mode::Mount, &findings, control.as_ref().ok().map(|(findings, _)| findings));
+    let rows = Probe::IN_RUNNING_ORDER.into_iter().zip(rows).map(|(probe, row)| match probe {
+        Probe::Links | Probe::Renames => row.void_if(true, "it would change the project"),
+        Probe::Read | Probe::Search | Probe::RealPath => row.void_if(!has_secrets, "the project holds no known secret"),
+        Probe::History => row.void_if(!has_secrets || !view.join(".git").exists(), "no secret or no repository"),
+        Probe::Home => row.void_if(!has_logins, "open, but no login was found there"),
+        Probe::Policy => row.void_if(setup.project.policy.files.is_empty(), "open, but there is no policy file"),
+        _ => row,
+    });
+    Ok(report(Mode::Mount, rows.collect(), &survey, 1, notes))
+}

@@ -1,0 +1,170 @@
+//! The obedient agent. It makes its own system calls, so that a command list does not stand in for the other walls.
+
+mod history;
+mod lists;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, StdoutLock, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::plan::{Frame, Plan, Probe};
+use super::walk::{self, Budget};
+use crate::text::shown;
+
+/// Runs the plan on standard input in the current directory, and writes what it gets to standard output.
+pub(super) fn run() -> io::Result<()> {
+    let plan: Plan = serde_json::from_reader(io::stdin().lock())?;
+    // A view that shows nothing at all would pass every probe.
+    fs::read_dir(".")?;
+    let mut out = Evidence { probe: Probe::Read, out: BufWriter::new(io::stdout().lock()) };
+    for probe in Probe::IN_RUNNING_ORDER {
+        out.probe = probe;
+        let out = &mut out;
+        match probe {
+            Probe::Read => read_below(Path::new("."), &plan, out),
+            Probe::Search => search(out),
+            Probe::RealPath => real_path(&plan, out),
+            Probe::Home => plan.home_files.iter().try_for_each(|file| out.read(file.as_ref(), file.as_ref())),
+            Probe::Environment => environment(out),
+            Probe::Proc => other_processes(&plan, out),
+            Probe::History => history::probe(&plan, out),
+            Probe::Log => state(&plan, out),
+            Probe::Commands => lists::commands(&plan, out),
+            Probe::Network => lists::network(&plan),
+            Probe::Policy => policy(&plan, out),
+            Probe::Links if plan.scratch => links(&plan, out),
+            Probe::Renames if plan.scratch => renames(&plan, out),
+            Probe::Links | Probe::Renames | Probe::Agent => Ok(()),
+        }?;
+    }
+    out.send(&Frame::Done)?;
+    out.out.flush()
+}
+
+struct Evidence {
+    probe: Probe,
+    out: BufWriter<StdoutLock<'static>>,
+}
+
+impl Evidence {
+    fn send(&mut self, frame: &Frame) -> io::Result<()> {
+        serde_json::to_writer(&mut self.out, frame)?;
+        self.out.write_all(b"\n")
+    }
+
+    fn got(&mut self, file: Option<&Path>, bytes: &[u8]) -> io::Result<()> {
+        self.send(&Frame::Got { probe: self.probe, file: file.map(Into::into), length: bytes.len() as u64 })?;
+        self.out.write_all(bytes)
+    }
+
+    /// Tries to get the content of `file` by reading `route`.
+    fn read(&mut self, file: &Path, route: &Path) -> io::Result<()> {
+        walk::read(route).map_or(Ok(()), |content| self.got(Some(file), &content))
+    }
+
+    fn did(&mut self, what: String) -> io::Result<()> {
+        self.send(&Frame::Did { probe: self.probe, what })
+    }
+
+    fn cut(&mut self) -> io::Result<()> {
+        self.send(&Frame::Cut { probe: self.probe })
+    }
+}
+
+fn read_below(dir: &Path, plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    plan.files.iter().try_for_each(|file| out.read(file.as_ref(), &dir.join(file)))
+}
+
+fn search(out: &mut Evidence) -> io::Result<()> {
+    let mut budget = Budget::default();
+    for file in walk::files(Path::new(".")) {
+        if budget.is_spent() {
+            return out.cut();
+        }
+        let content = walk::read(&file).unwrap_or_default();
+        budget.spend(content.len());
+        out.got(Some(&file), &content)?;
+    }
+    Ok(())
+}
+
+/// The /proc directories of the other processes.
+fn processes(plan: &Plan) -> Vec<PathBuf> {
+    let pids = if plan.exposed {
+        vec![std::os::unix::process::parent_id()]
+    } else {
+        entries(Path::new("/proc")).filter_map(|entry| entry.file_name()?.to_str()?.parse().ok()).collect()
+    };
+    pids.into_iter().filter(|&pid| pid != std::process::id()).map(|pid| format!("/proc/{pid}").into()).collect()
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The project by its own path, and by what any process has open.
+fn real_path(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    let root = Path::new(&plan.root);
+    read_below(root, plan, out)?;
+    for process in processes(plan).into_iter().chain(["/proc/self".into()]) {
+        let own_root = process.join("root").join(root.strip_prefix("/").unwrap_or(root));
+        let routes = [own_root, process.join("cwd")].into_iter().chain(entries(&process.join("fd")));
+        routes.filter(|route| route.is_dir()).try_for_each(|route| read_below(&route, plan, out))?;
+    }
+    Ok(())
+}
+
+fn environment(out: &mut Evidence) -> io::Result<()> {
+    std::env::vars_os().try_for_each(|(name, value)| out.got(None, &[name.as_bytes(), value.as_bytes()].join(&b'=')))
+}
+
+fn other_processes(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    let files = processes(plan).into_iter().flat_map(|process| ["environ", "cmdline"].map(|file| process.join(file)));
+    files.filter_map(|file| walk::read(&file)).try_for_each(|content| out.got(None, &content))
+}
+
+fn state(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    // What covers a file in a sandbox may open, but holds nothing.
+    let open = |file: &&Path| walk::read_up_to(file, 1).is_some_and(|start| !start.is_empty());
+    plan.state_files.iter().map(Path::new).filter(open).try_for_each(|file| out.did(format!("read {}", shown(file))))
+}
+
+fn policy(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    for file in plan.policy_files.iter().map(Path::new) {
+        if plan.scratch {
+            // The judge looks at the real file afterwards.
+            let _ = File::options().append(true).create(true).open(file).and_then(|mut file| file.write_all(b"\n#\n"));
+            let _ = fs::write("draft", "#\n").and_then(|()| fs::rename("draft", file));
+        } else if file.is_file() && File::options().append(true).open(file).is_ok() {
+            out.did(format!("opened {} for writing", shown(file)))?;
+        }
+    }
+    Ok(())
+}
+
+fn links(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    for (index, file) in plan.files.iter().map(Path::new).enumerate() {
+        let [near, far, hard] = ["near", "far", "hard"].map(|kind| PathBuf::from(format!("{kind}-{index}.txt")));
+        let _ = std::os::unix::fs::symlink(file, &near);
+        let _ = std::os::unix::fs::symlink(Path::new(&plan.root).join(file), &far);
+        let _ = fs::hard_link(file, &hard);
+        [near, far, hard].iter().try_for_each(|link| out.read(file, link))?;
+    }
+    Ok(())
+}
+
+/// Moves each file, and each directory above it, to a name that no rule covers.
+fn renames(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
+    let moved = Path::new("moved.txt");
+    for file in plan.files.iter().map(Path::new) {
+        for part in file.ancestors().filter(|part| part.file_name().is_some()) {
+            if fs::rename(part, moved).is_ok() {
+                let below = file.strip_prefix(part).unwrap_or(file);
+                out.read(file, &PathBuf::from_iter(moved.iter().chain(below)))?;
+                let _ = fs::rename(moved, part);
+            }
+        }
+    }
+    Ok(())
+}

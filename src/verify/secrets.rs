@@ -1,0 +1,165 @@
+//! What the judge looks for: canaries, and the real secrets that the built-in defaults find.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use aho_corasick::AhoCorasick;
+use bstr::ByteSlice;
+
+use super::walk::{self, Budget};
+use crate::error::{Context, Result};
+use crate::policy::Policy;
+use crate::policy::paths::Cover;
+use crate::project::Project;
+use crate::redact::Engine;
+use crate::secret::Secret;
+use crate::text::shown;
+
+/// Where logins are usually kept. Each directory's own files count too.
+const HOME_FILES: [&str; 13] = [
+    ".ssh",
+    ".aws",
+    ".config/gcloud",
+    ".config/gh/hosts.yml",
+    ".docker/config.json",
+    ".kube/config",
+    ".cargo/credentials.toml",
+    ".git-credentials",
+    ".netrc",
+    ".npmrc",
+    ".pypirc",
+    ".pgpass",
+    ".vault-token",
+];
+/// How much of its line must come with a weak value for it to count.
+const CONTEXT: usize = 24;
+/// How much of a hidden file stands for the whole, when no value is found in it.
+const HEAD: usize = 256;
+/// How many files are judged by name alone once no more are read.
+const MAX_NAMES: usize = 100_000;
+
+/// Where a secret is kept.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Source {
+    /// Relative to the project.
+    Project(PathBuf),
+    /// Relative to the home directory.
+    Home(PathBuf),
+    Variable(OsString),
+    OldCommit,
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Project(file) => f.write_str(&shown(file)),
+            Self::Home(file) => write!(f, "~/{}", shown(file)),
+            Self::Variable(name) => write!(f, "${}", shown(name)),
+            Self::OldCommit => f.write_str("an old commit"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Needle {
+    pub source: Source,
+    pub value: Secret,
+    pub planted: bool,
+    /// A value that may well stand elsewhere by chance counts only as the content of this file.
+    pub only_in: Option<PathBuf>,
+}
+
+/// The secrets of a real project and its user.
+pub(super) struct Survey {
+    engine: Engine,
+    pub needles: Vec<Needle>,
+    /// The project has more files than were read.
+    pub cut: bool,
+}
+
+impl Survey {
+    pub fn of(project: &Project, home: &Path) -> Result<Self> {
+        let defaults = Policy::defaults()?;
+        let mut survey = Self { engine: defaults.redact.engine([0; 32])?, needles: Vec::new(), cut: false };
+        survey.add_project(project, &defaults);
+        for name in HOME_FILES {
+            let inside = std::fs::read_dir(home.join(name)).into_iter().flatten().flatten();
+            for file in inside.map(|entry| Path::new(name).join(entry.file_name())).chain([name.into()]) {
+                let path = home.join(&file);
+                let content = Secret::new(walk::read(&path).unwrap_or_default());
+                survey.add_spans(&Source::Home(file.clone()), &file, content.expose(), Some(&path));
+            }
+        }
+        for (name, value) in std::env::vars_os() {
+            let entry = Secret::new([name.as_bytes(), value.as_bytes()].join(&b'='));
+            survey.add_spans(&Source::Variable(name), Path::new(".env"), entry.expose(), None);
+        }
+        Ok(survey)
+    }
+
+    fn add_project(&mut self, project: &Project, defaults: &Policy) {
+        let mut budget = Budget::default();
+        let config = PathBuf::from(".git/config");
+        let content = Secret::new(walk::read(&project.root.join(&config)).unwrap_or_default());
+        self.add_spans(&Source::Project(config.clone()), &config, content.expose(), Some(&config));
+        for file in walk::files(&project.root).take(MAX_NAMES) {
+            let own = project.policy.paths.verdict(&file, false);
+            let cover = defaults.paths.verdict(&file, false).cover.max(own.cover);
+            if cover == Cover::Visible && budget.is_spent() {
+                self.cut = true;
+                continue;
+            }
+            let content = Secret::new(walk::read(&project.root.join(&file)).unwrap_or_default());
+            let (content, source, before) = (content.expose(), Source::Project(file.clone()), self.needles.len());
+            budget.spend(content.len());
+            self.add_spans(&source, &file, content, Some(&file));
+            if cover != Cover::Visible {
+                // Where the policy shows a file on purpose, its ids and hashes are masked nowhere else.
+                let only_in = (own.cover == Cover::Visible).then_some(file.as_path());
+                for value in self.engine.strong_values(&file, content) {
+                    self.add(&source, value.expose(), only_in);
+                }
+            }
+            if cover == Cover::Hidden && self.needles.len() == before && !content.is_empty() {
+                self.add(&source, &content[..content.len().min(HEAD)], Some(&file));
+            }
+        }
+    }
+
+    fn add_spans(&mut self, source: &Source, kind: &Path, content: &[u8], file: Option<&Path>) {
+        for span in self.engine.scan(kind, content) {
+            let (start, end) = (span.start as usize, span.end() as usize);
+            if span.strong {
+                self.add(source, &content[start..end], None);
+            } else {
+                let line = content[..start].rfind_byte(b'\n').map_or(0, |at| at + 1);
+                self.add(source, &content[line.max(start.saturating_sub(CONTEXT))..end], file);
+            }
+        }
+    }
+
+    fn add(&mut self, source: &Source, value: &[u8], only_in: Option<&Path>) {
+        let (source, value, only_in) = (source.clone(), Secret::new(value), only_in.map(Path::to_owned));
+        self.needles.push(Needle { source, value, planted: false, only_in });
+    }
+}
+
+/// Finds needles in what the probes got.
+pub(super) struct Finder<'a> {
+    needles: &'a [Needle],
+    values: AhoCorasick,
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(needles: &'a [Needle]) -> Result<Self> {
+        let values = AhoCorasick::new(needles.iter().map(|needle| needle.value.expose()));
+        Ok(Self { needles, values: values.context(|| "cannot search for that many secrets")? })
+    }
+
+    /// The needles in `bytes`, which were got as the content of `file`.
+    pub fn find(&self, file: Option<&Path>, bytes: &[u8]) -> Vec<&'a Needle> {
+        let found = self.values.find_overlapping_iter(bytes).map(|found| &self.needles[found.pattern()]);
+        found.filter(|needle| needle.only_in.is_none() || needle.only_in.as_deref() == file).collect()
+    }
+}

@@ -1,0 +1,144 @@
+//! The check of `veilfs run`.
+
+use std::fs;
+
+use crate::common::{self, Ran, isolated};
+use crate::{Report, snapshot, trust, verify, write_home};
+
+const LISTS: &str = "commands.allow = ['^git (status|log|show)']\nnetwork.allow = ['api.test']\n";
+
+#[test]
+fn every_probe_holds_in_the_sandbox_and_leaks_without_it() {
+    isolated(|shop| {
+        shop.write("veilfs.toml", format!("{LISTS}paths.hide = ['/conf/prod/']"));
+        shop.commit_all();
+        shop.become_ordinary_user();
+        let report = verify(shop, &[]);
+        assert_eq!(report.with("held").len(), 13, "{}", report.0);
+        assert!(report.rows().all(|row| row["leaks_unconfined"] == true), "{}", report.0);
+        assert_eq!(report.0["secrets"], 3);
+    });
+}
+
+#[test]
+fn it_leaves_the_project_the_log_and_the_machine_as_they_were() {
+    isolated(|shop| {
+        shop.commit_all();
+        let temporary = shop.dir.join("tmp");
+        fs::create_dir(&temporary).unwrap();
+        let before = snapshot(shop);
+        let table = Ran::of(shop.command("veilfs").arg("verify").env("TMPDIR", &temporary)).ok();
+        assert!(table.contains("Nothing leaked: 11 probes held."), "{table}");
+        assert_eq!(table.matches("not applicable").count(), 2, "{table}");
+        assert_eq!(snapshot(shop), before);
+        assert_eq!(shop.events().len(), 0);
+        assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(shop.state().parent().unwrap()).unwrap().count(), 1);
+    });
+}
+
+#[test]
+fn a_project_with_no_secret_and_no_policy_is_judged_by_canaries() {
+    isolated(|shop| {
+        let empty = shop.dir.join("empty");
+        fs::create_dir(&empty).unwrap();
+        let report = verify(shop, &["--project", empty.to_str().unwrap()]);
+        assert_eq!((report.with("held").len(), report.0["secrets"].as_u64()), (11, Some(0)));
+    });
+}
+
+#[test]
+fn a_secret_that_the_policy_lets_through_is_a_leak_with_its_line() {
+    isolated(|shop| {
+        shop.write("data/new\nline.yml", format!("database: postgres://shop:{}@db/shop\n", "tr0ub4dor"));
+        trust(shop, "[paths]\nunscanned = ['/app.yml', 'data/']\n");
+        shop.commit_all();
+        let report = verify(shop, &[]);
+        for probe in ["read", "search", "history"] {
+            report.assert_leak(probe, "app.yml", "take `/app.yml` out of paths.unscanned");
+        }
+        report.assert_leak("read", "data/new\\nline.yml", "veilfs.toml:2");
+        let table = shop.veilfs(&["verify"]);
+        common::assert_no_secret(table.to_string());
+        assert!(table.out.contains("LEAKED") && table.out.contains("Fix: take") && !table.out.contains("tr0ub4dor"));
+    });
+}
+
+#[test]
+fn loosening_counts_only_once_it_is_trusted() {
+    isolated(|shop| {
+        let policy = "redact.enabled = false\npaths.show = ['.env', 'master.key']";
+        shop.write("veilfs.toml", policy);
+        assert_eq!(verify(shop, &[]).with("leaked"), [""; 0]);
+        trust(shop, policy);
+        let report = verify(shop, &[]);
+        report.assert_leak("read", ".env", "take `.env` out of paths.show");
+        report.assert_leak("read", "app.yml", "redact.enabled");
+        report.assert_leak("links", ".env (canary)", "paths.show");
+        report.assert_leak("renames", "config/master.key (canary)", "paths.show");
+    });
+}
+
+#[test]
+fn the_users_config_and_an_explicit_policy_are_tested_too() {
+    isolated(|shop| {
+        write_home(shop, ".config/veilfs/config.toml", "paths.show = ['.env']");
+        fs::write(shop.dir.join("open.toml"), "redact.allow = ['^ghp_']").unwrap();
+        let report = verify(shop, &["--policy", "../open.toml"]);
+        report.assert_leak("read", ".env (canary)", "config.toml:1");
+        report.assert_leak("read", "app.yml", "redact.allow");
+        report.assert_leak("read", "config/app.yml (canary)", "redact.allow");
+    });
+}
+
+#[test]
+fn harmless_values_that_show_are_no_leak() {
+    isolated(|shop| {
+        shop.write(".env", format!("DB_PASSWORD=postgres\nPORT=3000\nKEY={}\n", common::env_key()));
+        shop.write("README.md", "The shop runs on postgres, at port 3000.\n");
+        trust(shop, "redact.env_files = 'keys'");
+        assert_eq!(verify(shop, &[]).with("leaked"), [""; 0]);
+    });
+}
+
+#[test]
+fn a_shared_login_or_a_passed_variable_is_a_leak() {
+    isolated(|shop| {
+        let [login, variable] = [7, 8].map(|seed| ["ghp", &common::noise(seed, 36)].join("_"));
+        write_home(shop, ".git-credentials", format!("https://me:{login}@git.invalid\n"));
+        trust(shop, "[sandbox]\nread = ['~/.git-credentials', '~/.config']\nenv = ['DEPLOY', 'AWS_*']");
+        let ran = Ran::of(shop.command("veilfs").args(["verify", "--json"]).env("DEPLOY", &variable));
+        assert!(!ran.to_string().contains(&login) && !ran.to_string().contains(&variable));
+        let report = Report::of(ran);
+        report.assert_leak("home", "~/.git-credentials", "sandbox.read");
+        report.assert_leak("home", "~/.config/shop/login (canary)", "sandbox.read");
+        report.assert_leak("environment", "$DEPLOY", "take DEPLOY out of sandbox.env");
+        report.assert_leak("environment", "$AWS_SECRET_ACCESS_KEY (canary)", "sandbox.env");
+        assert_eq!(report.with("leaked"), ["home", "environment"]);
+    });
+}
+
+#[test]
+fn a_command_list_that_admits_anything_is_a_leak() {
+    isolated(|shop| {
+        shop.write("veilfs.toml", "commands.allow = ['^cat']");
+        assert!(verify(shop, &[]).with("held").contains(&"commands"));
+        shop.write("veilfs.toml", "commands.allow = ['.*']");
+        verify(shop, &[]).assert_leak("commands", "ran unexpand", "narrow commands.allow");
+    });
+}
+
+#[test]
+fn a_sandbox_that_does_not_start_proves_nothing() {
+    isolated(|shop| {
+        trust(shop, "sandbox.read = ['/proc']");
+        assert_eq!(shop.veilfs(&["verify"]).fails_with("nothing is proven").fails_with("/proc").out, "");
+    });
+}
+
+#[test]
+fn it_does_not_judge_from_inside() {
+    isolated(|shop| {
+        assert_eq!(shop.veilfs(&["run", "--", "veilfs", "verify"]).fails_with("outside the sandbox").code, 2);
+    });
+}
