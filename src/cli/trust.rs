@@ -33,5 +33,6 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
             print(format!("trusted {file} as it is now; from the next start, these apply: {}", keys.join(", ")))?
         }
     }
+    crate::task::approve(&Project::open(&root, None, None)?)?.iter().try_for_each(print)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -117,6 +117,10 @@ impl Masking {
     /// The file has a new name, under which the rules may find something else.
     pub fn renamed(&mut self, same_kind: bool) {
         self.pinned = None;
+        if !self.spans.is_empty() && matches!(self.basis, Basis::Blocks(_)) {
+            // It keeps the placeholders that the agent has seen, although a new scan would choose others.
+            self.basis = Basis::Written;
+        }
         if !same_kind && !self.is_written() {
             self.basis = Basis::Unknown;
         }

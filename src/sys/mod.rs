@@ -2,5 +2,6 @@
 
 pub(crate) mod fanotify;
 pub(crate) mod process;
+pub(crate) mod simd;
 pub(crate) mod thread;
 pub(crate) mod trace;
