@@ -94,7 +94,7 @@ impl Reader {
             }
             let text = self.text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.text).trim_ascii();
             let line = self.open.as_ref().map(|open| Line { text, file: &open.name, number: open.lines });
-            if line.as_ref().is_some_and(|line| line.number == 1) && !starts_like_log(text) {
+            if line.as_ref().is_some_and(|line| line.number == 1) && !text.starts_with(b"{") && !starts_like_log(text) {
                 return Err(Error::usage(format!("{} is not an audit log", shown(&self.path))));
             }
             return Ok(line);

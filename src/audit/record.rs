@@ -54,11 +54,12 @@ fn milliseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok,
 }
 
 impl Record<'_> {
-    /// The file name of the command's first word.
+    /// The file name of the command's first word, or the `[name]` that stands in for a command.
     pub fn program(&self) -> &str {
-        let word = match self.command.strip_prefix('\'') {
-            Some(quoted) => quoted.split('\'').next(),
-            None => self.command.split(' ').next(),
+        let word = match self.command.split_at_checked(1) {
+            Some(("'", rest)) => rest.split('\'').next(),
+            Some(("[", rest)) if !rest.starts_with(' ') => rest.split(']').next(),
+            _ => self.command.split(' ').next(),
         };
         word.and_then(|word| word.rsplit('/').next()).unwrap_or_default()
     }

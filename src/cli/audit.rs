@@ -98,7 +98,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let Filters { since, until, action, path, process, run } = args.filters;
     let run = if run.as_deref() == Some("last") { last_run(&log)? } else { run };
     let filter = Filter { since, until, actions: action, paths: path, processes: process, run };
-    let mut events = Events { reader, filter, matched: false };
+    let mut events = Events { reader, filter, matched: false, read_some: false, skipped_some: false };
     if let Some(file) = &args.html {
         let mut page = Page::new(subject);
         events.gather(|record| page.add(record))?;
@@ -109,6 +109,9 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         print(if args.json { summary.json().to_string() } else { summary.to_string() }.trim_end())?;
     } else {
         list(&mut events, args.json)?;
+    }
+    if args.exit_code && events.skipped_some && !events.read_some {
+        return Err(Error::usage(format!("{} is not an audit log: no line holds an event", shown(&log))));
     }
     Ok(ExitCode::from(u8::from(args.exit_code && events.matched)))
 }
@@ -139,6 +142,9 @@ struct Events {
     reader: Reader,
     filter: Filter,
     matched: bool,
+    /// Whether any line held an event, and whether any did not.
+    read_some: bool,
+    skipped_some: bool,
 }
 
 impl Events {
@@ -153,7 +159,10 @@ impl Events {
     fn each(&mut self, mut visit: impl FnMut(&Line<'_>, &Record<'_>) -> Result<ControlFlow<()>>) -> Result<()> {
         let (mut skipped, mut first) = (0, None);
         while let Some(line) = self.reader.next()? {
-            match line.record()? {
+            let record = line.record()?;
+            self.read_some |= record.is_some();
+            self.skipped_some |= record.is_none();
+            match record {
                 Some(record) if self.filter.matches(&record) => {
                     self.matched = true;
                     if visit(&line, &record)?.is_break() {
@@ -231,6 +240,9 @@ fn save(page: &Page, file: &Path, log: &Path) -> Result<()> {
 }
 
 fn check(check: &Check, json: bool) -> Result<ExitCode> {
+    if check.events == 0 && check.breaks.count == 0 && check.torn.count > 0 {
+        return Err(Error::usage("this is not an audit log: no line holds an event"));
+    }
     let code = ExitCode::from(u8::from(!check.intact));
     if json {
         return print(serde_json::json!(check)).map(|()| code);

@@ -148,7 +148,9 @@ fn a_file_with_no_event_or_of_a_later_format_does_not_pass_for_clean() {
     isolated(|shop| {
         for flag in ["--exit-code", "--check"] {
             audit(shop, "{\"v\":2,\"what\":\"ever\"}\n", &[flag]).fails_with("upgrade veilfs");
-            audit(shop, "# Shop\n", &[flag]).fails_with("not an audit log");
+            for other in ["# Shop\n", "{\"name\": \"shop\"}\n"] {
+                audit(shop, other, &[flag]).fails_with("not an audit log");
+            }
         }
     });
 }

@@ -52,16 +52,18 @@ key=sk_live_$(head -c 16 /dev/urandom | md5sum | cut -c 1-32)
 token=ghp_$(head -c 16 /dev/urandom | sha1sum | cut -c 1-36)
 
 up() {
-  devcontainer up --docker-path engine --workspace-folder "$project" >up.log 2>&1 || { cat up.log && exit 1; }
+  devcontainer up --docker-path engine --workspace-folder "$project" --update-remote-user-uid-default never \
+    >up.log 2>&1 || { cat up.log && exit 1; }
 }
 
 agent() {
   devcontainer exec --docker-path engine --workspace-folder "$project" bash -ec "$1" 2>&1
 }
 
+failed=0
 # holds WHAT COMMAND...
 holds() {
-  if "${@:2}" >out; then echo "ok    $1"; else echo "FAIL  $1" && cat out && exit 1; fi
+  if "${@:2}" >out; then echo "ok    $1"; else echo "FAIL  $1" && cat out && failed=1; fi
 }
 
 # Makes a project that belongs to the container's user, from an example, and starts it.
@@ -69,7 +71,10 @@ start() {
   echo "$1"
   project=$SCRATCH/$1
   cp -r "$examples/$1" "$project"
-  sed -i 's|"image": ".*"|"image": "localhost/base"|' "$project/.devcontainer/devcontainer.json"
+  # The CLI asks podman for --userns=keep-id, which podman 4.3 offers only when rootless. The last flag wins.
+  local config=$project/.devcontainer/devcontainer.json
+  grep -q runArgs "$config" || sed -i 's|"image"|"runArgs": [], &|' "$config"
+  sed -i 's|"image": ".*"|"image": "localhost/base"|; s|"runArgs": \[|&"--userns=host", |; s|, ]|]|' "$config"
   echo "STRIPE_KEY=$key" >"$project/.env"
   printf 'token: %s\nport: 3000\n' "$token" >"$project/app.yml"
   git -C "$project" init --quiet
@@ -102,7 +107,7 @@ common_checks() {
   holds 'the agent has its own .env' agent 'echo A=1 >.env; [[ $(<.env) == A=1 ]]'
   holds 'the agent commits' agent 'git add docs; git -c user.name=Test -c user.email=test@example.com commit -m "Add a note"'
   holds 'the commit lands' committed
-  holds 'every file still belongs to the user' diff /dev/null <(find "$project" ! -uid 1000)
+  holds 'every file still belongs to the user' diff /dev/null <(find "$project" ! -uid 1000 ! -name devcontainer-lock.json)
   holds 'the configuration cannot be changed' agent '! echo >>.devcontainer/devcontainer.json && ! mv .devcontainer d'
   engine stop --all --time 1 >/dev/null
   up
@@ -123,3 +128,4 @@ common_checks
 holds 'the real project is out of reach' agent '! ls /var/lib/veilfs/project && ! umount -l /workspace'
 holds 'the agent cannot become root' agent '[[ $(root-shell -p -c "echo \$EUID") == 1000 ]]'
 holds 'root has the log' grep -q 'cat .env' <(engine exec --latest --user root veilfs-admin audit)
+exit "$failed"

@@ -41,3 +41,13 @@ fn path_patterns_work_as_in_gitignore() {
         assert_eq!(filter.matches(&attempt("cat", 1, path)), expected, "{pattern} on {path}");
     }
 }
+
+#[test]
+fn a_process_is_found_by_its_program() {
+    let filter = Filter { processes: vec!["my tool".into(), "cat".into()], ..Filter::default() };
+    for (command, expected) in
+        [("/bin/cat .env", true), ("[cat]", true), ("'/opt/my tool' x", true), ("*", true), ("grep cat", false)]
+    {
+        assert_eq!(filter.matches(&attempt(command, 1, ".env")), expected, "{command}");
+    }
+}
