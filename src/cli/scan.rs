@@ -1,12 +1,75 @@
 //! `veilfs scan`.
 
+mod findings;
+
+use std::fmt::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::error::{Error, Result};
+use super::shared::{LogFlag, PolicyFlag, open_project, print};
+use crate::error::{Context, Result};
+use crate::text::count;
+use findings::{Finding, Report, Verdict};
+
+/// A longer path pushes its own row out of line, and no other.
+const MAX_PADDED: usize = 60;
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+pub(super) struct Args {
+    /// The project's real directory
+    #[arg(default_value = ".")]
+    dir: PathBuf,
+    /// Exit with 1 if a visible file holds a secret
+    #[arg(long)]
+    fail: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    policy: PolicyFlag,
+    #[command(flatten)]
+    log: LogFlag,
+}
 
-pub(super) fn main(_args: Args) -> Result<ExitCode> {
-    Err(Error::failure("not implemented"))
+fn table(findings: &[Finding]) -> String {
+    let width = findings.iter().map(|finding| finding.path.chars().count()).filter(|&len| len <= MAX_PADDED).max();
+    let width = width.unwrap_or(MAX_PADDED).max("PATH".len());
+    let mut table = format!("{:width$}  {:>6}  {:10}  RULE\n", "PATH", "LINE", "VERDICT");
+    for Finding { path, line, verdict, rule } in findings {
+        let line = line.map_or("-".to_owned(), |line| line.to_string());
+        let _ = writeln!(table, "{path:width$}  {line:>6}  {:10}  {rule}", verdict.name());
+    }
+    table
+}
+
+fn summary(report: &Report) -> String {
+    format!(
+        "{} hidden, {} emptied, {} masked; scanned {} ({})",
+        report.count(Verdict::Hidden),
+        report.count(Verdict::Emptied) + report.count(Verdict::Keys),
+        report.count(Verdict::Masked),
+        count(report.files, "file"),
+        indicatif::HumanBytes(report.bytes),
+    )
+}
+
+pub(super) fn main(args: Args) -> Result<ExitCode> {
+    let project = open_project(&args.dir, &args.policy, Some(&args.log))?;
+    if !project.policy.redact.enabled {
+        tracing::warn!("redact.enabled is false, so no content is masked");
+    }
+    let report = findings::collect(&project)?;
+    if args.json {
+        print(serde_json::to_string_pretty(&report).context(|| "cannot write JSON")?)?;
+    } else if report.findings.is_empty() {
+        print(summary(&report))?;
+    } else {
+        print(format_args!("{}\n{}", table(&report.findings), summary(&report)))?;
+    }
+    let unreadable = report.count(Verdict::Unreadable);
+    if unreadable > 0 {
+        tracing::error!("could not read {}", count(unreadable, "path"));
+    }
+    let failed = unreadable > 0 || args.fail && report.count(Verdict::Masked) > 0;
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

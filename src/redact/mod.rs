@@ -59,6 +59,12 @@ impl Span {
     pub fn end(&self) -> u64 {
         self.start + self.placeholder.len() as u64
     }
+
+    /// Whether this is the next line of the key block that `previous` is in.
+    pub fn continues(&self, previous: &Self) -> bool {
+        // The two markers between one key and the next are longer than this.
+        *self.rule == *pem::RULE && self.rule == previous.rule && self.start - previous.end() < 50
+    }
 }
 
 /// Writes the placeholders of `spans` over the whole content that they were found in.
