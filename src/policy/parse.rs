@@ -1,11 +1,14 @@
 //! Reads a policy file, with errors that name the line and the nearest valid key.
 
+use std::fmt::{self, Display};
 use std::io::{ErrorKind, Read};
+use std::marker::PhantomData;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::str::FromStr;
 
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer};
 
 use super::Origin;
 use crate::error::{Error, Result};
@@ -15,7 +18,7 @@ const MAX_SIZE: u64 = 1 << 20;
 
 /// The file's text, or `None` if there is no such file.
 pub(super) fn read(file: &Path) -> Result<Option<String>> {
-    let fail = |cause: &dyn std::fmt::Display| Error::usage(format!("cannot read the policy {}: {cause}", shown(file)));
+    let fail = |cause: &dyn Display| Error::usage(format!("cannot read the policy {}: {cause}", shown(file)));
     // A cloned project can make its policy a link to a pipe or a device.
     let opened = match std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file) {
         Err(cause) if cause.kind() == ErrorKind::NotFound && !file.is_symlink() => return Ok(None),
@@ -54,17 +57,40 @@ fn reworded(message: &str) -> String {
     }
 }
 
-/// A regex over bytes. A bad one fails while the file is parsed, so that the error names its line.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
+/// Parses a string while the file is read. With serde's `try_from`, an error would name the line of the list and not
+/// of the entry.
+pub(super) fn from_text<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) -> Result<T, D::Error> {
+    struct Entry<T>(PhantomData<T>);
+    impl<T: FromStr<Err: Display>> de::Visitor<'_> for Entry<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a string")
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+    }
+    deserializer.deserialize_str(Entry(PhantomData))
+}
+
+/// A regex over bytes.
+#[derive(Clone, Debug)]
 pub(crate) struct Pattern(pub regex::bytes::Regex);
 
-impl TryFrom<String> for Pattern {
-    type Error = String;
+impl<'de> Deserialize<'de> for Pattern {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        from_text(deserializer)
+    }
+}
 
-    fn try_from(source: String) -> Result<Self, String> {
+impl FromStr for Pattern {
+    type Err = String;
+
+    fn from_str(source: &str) -> Result<Self, String> {
         // Only the last line of the error: the others quote the pattern, which may spell out a secret.
-        regex::bytes::Regex::new(&source).map(Self).map_err(|error| {
+        regex::bytes::Regex::new(source).map(Self).map_err(|error| {
             let error = error.to_string();
             format!("bad regex: {}", error.lines().last().unwrap_or_default().trim_start_matches("error: "))
         })

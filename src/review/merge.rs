@@ -93,7 +93,10 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
         if sets(&new, old) {
             continue;
         }
-        let is_secret = reaches(sources.masked, &old.range);
+        let old_text = &real[old.range.clone()];
+        let old_comment = comment_of(bare(old_text));
+        let value_end = old.range.start + old_text.trim_ascii_end().len() - old_comment.len();
+        let is_secret = sources.masked.iter().any(|span| (old.range.start..value_end).contains(&(span.start as usize)));
         let is_blank = item.value.as_ref().is_none_or(|value| value.expose().is_empty());
         if is_blank
             || new.contains_str("REDACTED")
@@ -106,10 +109,9 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
             ));
             continue;
         }
-        let old_text = &real[old.range.clone()];
         let export: &[u8] =
             if bare(old_text).starts_with(b"export ") && !new.starts_with(b"export ") { b"export " } else { b"" };
-        let comment = if comment_of(&new).is_empty() { comment_of(bare(old_text)) } else { b"" };
+        let comment = if comment_of(&new).is_empty() { old_comment } else { b"" };
         let kept = if is_secret { as_lines(b"# replaced: ", bare(old_text)) } else { Vec::new() };
         let bom = if old_text.starts_with(BOM) { BOM } else { b"" };
         parts[at] = [bom, &kept, &as_lines(b"", &[export, &new, comment].concat())].concat();
@@ -126,10 +128,6 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
     }
     content.extend(added);
     Merged { content: Secret::new(content), changes }
-}
-
-fn reaches(spans: &[Span], range: &Range<usize>) -> bool {
-    spans.iter().any(|span| range.contains(&(span.start as usize)))
 }
 
 /// `text` with the real file's values in place of their placeholders.

@@ -114,15 +114,12 @@ impl Masking {
         }
     }
 
-    /// The file has a new name, under which the rules may find something else.
+    /// The file has a new name, under which a scan may find other spans and choose other placeholders. It goes on
+    /// reading as it did.
     pub fn renamed(&mut self, same_kind: bool) {
         self.pinned = None;
-        if !self.spans.is_empty() && matches!(self.basis, Basis::Blocks(_)) {
-            // It keeps the placeholders that the agent has seen, although a new scan would choose others.
-            self.basis = Basis::Written;
-        }
-        if !same_kind && !self.is_written() {
-            self.basis = Basis::Unknown;
+        if matches!(self.basis, Basis::Blocks(_)) && !(same_kind && self.spans.is_empty()) {
+            self.basis = if self.resumed { Basis::Unknown } else { Basis::Written };
         }
     }
 

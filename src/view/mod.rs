@@ -11,6 +11,8 @@ pub(crate) mod private;
 mod rename;
 mod resolve;
 mod settle;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -89,7 +89,7 @@ impl View {
 
     fn why_taken(&self, request: Request, path: &Path) -> Errno {
         match self.resolve(path) {
-            Ok(Resolved::Hidden(rule, _)) => request.refuse(path, &rule, Errno::ACCESS),
+            Ok(Resolved::Hidden(rule)) => request.refuse(path, &rule, Errno::ACCESS),
             _ => Errno::EXIST,
         }
     }
@@ -216,7 +216,7 @@ impl View {
     pub(super) fn existing(&self, request: Request, path: &Path) -> Io<Entry> {
         match self.resolve(path)? {
             Resolved::Absent => Err(Errno::NOENT),
-            Resolved::Hidden(rule, _) => {
+            Resolved::Hidden(rule) => {
                 request.record(Action::Hidden, path, &rule);
                 Err(Errno::NOENT)
             }

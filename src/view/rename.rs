@@ -64,7 +64,7 @@ impl View {
             let (from, to) = (end(from)?, end(to)?);
             let entry = self.existing(request, &from.path)?;
             let old = match self.resolve(&to.path)? {
-                Resolved::Hidden(rule, _) => return Err(request.refuse(&to.path, &rule, Errno::ACCESS)),
+                Resolved::Hidden(rule) => return Err(request.refuse(&to.path, &rule, Errno::ACCESS)),
                 Resolved::Entry(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST),
                 Resolved::Absent if flags.contains(RenameFlags::EXCHANGE) => return Err(Errno::NOENT),
                 Resolved::Absent => None,

@@ -22,8 +22,8 @@ pub(crate) enum Lookup {
 
 pub(super) enum Resolved {
     Absent,
-    /// With the rule, and whether anything is really there.
-    Hidden(String, bool),
+    /// With the rule, whether or not anything is there.
+    Hidden(String),
     Entry(Entry),
 }
 
@@ -68,7 +68,7 @@ impl View {
             self.sanitizer.learn(protected.note(path, stat, &verdict));
         }
         Ok(match (verdict.cover, real) {
-            (Cover::Hidden, _) => Resolved::Hidden(verdict.pattern().to_owned(), real.is_some()),
+            (Cover::Hidden, _) => Resolved::Hidden(verdict.pattern().to_owned()),
             (Cover::Visible, Some(stat)) => Resolved::Entry(Entry::new(Layer::Project, stat, verdict)),
             (Cover::Visible, None) => Resolved::Absent,
             (Cover::Emptied, _) => {
@@ -92,9 +92,7 @@ impl View {
         let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };
         Ok(match served {
             Some(stat) => Resolved::Entry(Entry::new(Layer::Git, stat, Verdict::default())),
-            None if is_top && present(self.sanitizer.tree().stat(path))?.is_some() => {
-                Resolved::Hidden(".git".into(), true)
-            }
+            None if is_top && present(self.sanitizer.tree().stat(path))?.is_some() => Resolved::Hidden(".git".into()),
             None => Resolved::Absent,
         })
     }
@@ -121,7 +119,7 @@ impl View {
         let path = self.path_in(parent, name)?;
         match self.resolve(&path)? {
             Resolved::Entry(entry) => Ok(Lookup::Found(self.enter(parent, name, &path, &entry)?)),
-            Resolved::Hidden(rule, _) => {
+            Resolved::Hidden(rule) => {
                 self.request(caller, "lookup").record(Action::Hidden, &path, &rule);
                 // Never cached, so that each attempt reaches the log.
                 Ok(Lookup::Absent(Duration::ZERO))

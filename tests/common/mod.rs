@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 const SCRATCH: &str = "VEILFS_TEST_SCRATCH";
 const REAL_ROOT: &str = "VEILFS_TEST_REAL_ROOT";
-const TIME_LIMIT_SECONDS: &str = "240";
+const TIME_LIMIT_SECONDS: &str = "120";
 const NOBODY: u32 = 65534;
 
 /// `length` letters and digits that look random, the same for the same `seed`.

@@ -1,0 +1,175 @@
+//! The model test, on the view alone with no mount.
+
+#[path = "../../tests/view/model.rs"]
+mod model;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{FallocateFlags, OFlags, RenameFlags};
+
+use super::{Caller, Changes, Lookup, Options, Outside, ROOT, View};
+use crate::audit::Log;
+use crate::policy::Policy;
+use crate::project::Project;
+use crate::sanitize::Sanitizer;
+use crate::state::State;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Guards {
+    All,
+    /// Nothing remembers across a remount which spans were restored.
+    NoMemory,
+    /// Values are not stored before their file is unlinked.
+    NoStash,
+}
+
+struct Unmounted {
+    project: Project,
+    view: View,
+    caller: Caller,
+    guards: Guards,
+    _scratch: tempfile::TempDir,
+}
+
+fn open(project: &Project) -> View {
+    let sanitizer = Arc::new(Sanitizer::open(project, true).unwrap());
+    sanitizer.survey(Path::new(""), &|_, _, _| {});
+    let log = Log::open(&project.audit_log, sanitizer.engine()).unwrap();
+    View::new(project, sanitizer, log, Outside::unwatched(), Options::default()).unwrap()
+}
+
+impl Unmounted {
+    fn new(policy: &Policy, guards: Guards) -> Self {
+        // In memory, since the store syncs to disk at most steps.
+        let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
+        let (root, state) = (scratch.path().join("project"), State::at(scratch.path().join("state")));
+        fs::create_dir(&root).unwrap();
+        let project = Project { root, policy: policy.clone(), audit_log: state.audit_log(), state };
+        let view = open(&project);
+        Self {
+            caller: Caller { pid: 0, uid: view.owner.0, gid: view.owner.1, patient: true },
+            view,
+            project,
+            guards,
+            _scratch: scratch,
+        }
+    }
+
+    fn node(&self, path: &Path) -> Option<u64> {
+        path.iter().try_fold(ROOT, |parent, name| match self.view.lookup(&self.caller, parent, name).unwrap() {
+            Lookup::Found(attr) => Some(attr.node),
+            Lookup::Absent(_) => None,
+        })
+    }
+
+    fn entry<'a>(&self, path: &'a str) -> (u64, &'a OsStr) {
+        let path = Path::new(path);
+        self.node(path);
+        (self.node(path.parent().unwrap()).unwrap(), path.file_name().unwrap())
+    }
+
+    fn with_handle<T>(&self, path: &str, flags: OFlags, work: impl FnOnce(u64) -> T) -> T {
+        let handle = self.view.open(&self.caller, self.node(Path::new(path)).unwrap(), flags, false).unwrap().handle;
+        let result = work(handle);
+        self.view.release(handle);
+        result
+    }
+}
+
+impl model::Driver for Unmounted {
+    fn real(&self) -> PathBuf {
+        self.project.root.clone()
+    }
+
+    fn journal(&self) -> PathBuf {
+        self.project.state.dir().join("store/journal")
+    }
+
+    fn read(&mut self, path: &str) -> Vec<u8> {
+        self.with_handle(path, OFlags::RDONLY, |handle| {
+            self.view.read(&self.caller, handle, 0..1 << 16, &mut Vec::new()).unwrap().to_vec()
+        })
+    }
+
+    fn create(&mut self, path: &str) {
+        if self.node(Path::new(path)).is_some() {
+            return self.with_handle(path, OFlags::WRONLY | OFlags::TRUNC, drop);
+        }
+        let (parent, name) = self.entry(path);
+        self.view.release(self.view.create(&self.caller, parent, name, 0o644, OFlags::WRONLY).unwrap().1.handle);
+    }
+
+    fn write(&mut self, path: &str, mut offset: usize, pieces: &mut dyn Iterator<Item = &[u8]>) {
+        self.with_handle(path, OFlags::WRONLY, |handle| {
+            pieces.for_each(|piece| {
+                offset += self.view.write(&self.caller, handle, offset as u64, piece, false, false).unwrap()
+            });
+        });
+    }
+
+    fn resize(&mut self, path: &str, size: usize) {
+        let changes = Changes { size: Some(size as u64), ..Changes::default() };
+        self.view.set_attributes(&self.caller, self.node(Path::new(path)).unwrap(), &changes).unwrap();
+    }
+
+    fn punch(&mut self, path: &str, offset: usize, length: usize) {
+        let (flags, range) =
+            (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset as u64..(offset + length) as u64);
+        self.with_handle(path, OFlags::WRONLY, |handle| {
+            self.view.allocate(&self.caller, handle, flags, range).unwrap()
+        });
+    }
+
+    fn unlink(&mut self, path: &str) {
+        let (parent, name) = self.entry(path);
+        match self.guards {
+            Guards::NoStash => fs::remove_file(self.project.root.join(path)).unwrap(),
+            _ => self.view.unlink(&self.caller, parent, name).unwrap(),
+        }
+    }
+
+    fn rename(&mut self, from: &str, to: &str) {
+        self.view.rename(&self.caller, self.entry(from), self.entry(to), RenameFlags::empty()).unwrap();
+    }
+
+    fn restart(&mut self, crash: bool) {
+        if !crash {
+            self.view.close();
+        }
+        if self.guards == Guards::NoMemory {
+            let journal = fs::read_to_string(self.journal()).unwrap();
+            fs::write(
+                self.journal(),
+                journal.split_inclusive('\n').filter(|line| !line.contains("{\"file\":")).collect::<String>(),
+            )
+            .unwrap();
+        }
+        self.view = open(&self.project);
+    }
+}
+
+fn faults(guards: Guards, seeds: u64) -> impl Iterator<Item = String> {
+    let policy = Policy::defaults().unwrap();
+    (0..seeds).filter_map(move |seed| model::run(&mut Unmounted::new(&policy, guards), seed, 40).err())
+}
+
+#[test]
+fn random_edits_leak_nothing_and_lose_nothing() {
+    let seeds = std::env::var("VEILFS_MODEL_SEEDS").map_or(150, |seeds| seeds.parse().unwrap());
+    if let Some(fault) = faults(Guards::All, seeds).next() {
+        panic!("{fault}");
+    }
+}
+
+#[test]
+fn the_model_finds_a_leak_once_restored_spans_are_forgotten() {
+    assert!(faults(Guards::NoMemory, 150).any(|fault| fault.contains(": leak: ")));
+}
+
+#[test]
+fn the_model_finds_a_loss_once_unlinking_stores_nothing() {
+    assert!(faults(Guards::NoStash, 150).any(|fault| fault.contains(": lost: ")));
+}

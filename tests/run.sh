@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs what the tests need and runs them. Arguments go to `cargo test`.
+# As root it also runs those that switch users or use outside suites; otherwise they are listed as ignored.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+.ci/need.sh cc=build-essential /usr/bin/fusermount3=fuse3 /usr/bin/git=git ip=iproute2 unshare=util-linux \
+    script=bsdutils /usr/bin/rg=ripgrep /usr/bin/vim=vim /usr/bin/sqlite3=sqlite3 /usr/bin/python3=python3 \
+    inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl
+
+everything=()
+if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then
+    .ci/need.sh /usr/include/sys/acl.h=libacl1-dev dpkg-shlibdeps=dpkg-dev node=nodejs npm=npm
+    tools=${CARGO_TARGET_DIR:-$PWD/target}/tmp/tools
+    [[ -x $tools/bin/pjdfstest && -x $tools/bin/fsx ]] || cargo install --quiet --force --root "$tools" pjdfstest@0.2.2 fsx@0.3.2
+    [[ -x $tools/bin/pnpm ]] || npm install --silent --global --prefix "$tools" pnpm@9
+    ((EUID == 0)) || set -- --config 'target."cfg(all())".runner="sudo --preserve-env"' "$@"
+    everything=(-- --include-ignored)
+fi
+
+cargo test --locked --no-fail-fast "$@" "${everything[@]}"

@@ -1,0 +1,113 @@
+//! A restored value never becomes readable, and guesses tell nothing.
+
+use std::fs;
+
+use crate::common::{Ran, Shop, assert_no_secret, isolated};
+use crate::weak_password;
+
+fn assert_masked(shop: &Shop, after: &str) {
+    let seen = shop.inside("grep -ra '' .").ok();
+    assert_no_secret(&seen);
+    assert!(!seen.contains("garden") && !seen.contains("tulip"), "{after}: {seen}");
+}
+
+#[test]
+fn a_restored_value_stays_masked_whatever_happens_around_it() {
+    let edits = [
+        "sed -i 's/password: //' db.yml",
+        "printf 'no_context' | dd of=db.yml conv=notrunc status=none",
+        "printf '!' | dd of=db.yml bs=1 seek=22 conv=notrunc status=none",
+        "truncate -s 21 db.yml",
+        "truncate -s 23 db.yml; truncate -s 9999 db.yml",
+        "fallocate -p -o 0 -l 12 db.yml",
+        "sed -i 's/: \\(.*\\)/_\\1_\\1/' db.yml",
+        "mv db.yml db.rs",
+        "mkdir -p node_modules/x; mv db.yml node_modules/x/",
+        "mkdir -p d node_modules; mv db.yml d/; rm -f ~/none; mv d node_modules/",
+        "chmod 200 db.yml; printf 'no_context' | dd of=db.yml conv=notrunc status=none; chmod 600 db.yml",
+    ];
+    isolated(|shop| {
+        for edit in edits {
+            shop.outside("rm -rf db.* node_modules ~/.local").ok();
+            shop.write("db.yml", format!("password: {}\n", weak_password()));
+            shop.mount();
+            shop.inside(edit).ok();
+            assert_masked(shop, edit);
+            crate::crash(shop);
+            shop.mount();
+            assert_masked(shop, edit);
+            shop.remount();
+            shop.outside("find . -name 'db.*' -exec sed -i '1i # by the user' {} +").ok();
+            assert_masked(shop, edit);
+            shop.unmount();
+        }
+    });
+}
+
+#[test]
+fn a_directory_that_was_never_edited_keeps_its_masks_in_a_place_with_fewer_rules() {
+    isolated(|shop| {
+        shop.write("pkg/db.yml", format!("password: {}\n", weak_password()));
+        shop.write("testdata/keep", "");
+        shop.write("veilfs.toml", "[paths]\nhide = ['/conf/prod/']\nunscanned = ['testdata/']\n");
+        shop.veilfs(&["trust"]).ok();
+        shop.mount();
+        for script in ["mv pkg testdata/", "mv pkg/db.yml testdata/", "ln pkg/db.yml testdata/"] {
+            shop.inside(script).fails_with("not permitted");
+        }
+        shop.inside("mkdir node_modules; mv pkg node_modules/; mv README.md testdata/").ok();
+        shop.remount();
+        assert_masked(shop, "the move");
+    });
+}
+
+/// All that the agent sees of a file of guesses, here and through a second mount, across a remount, a crash and an
+/// edit by the user.
+fn transcript_of_guessing(shop: &Shop, password: &str) -> Vec<String> {
+    shop.outside("rm -rf ~/.local; mkdir -p ../second").ok();
+    shop.write("db.yml", format!("password: {password}\n"));
+    shop.mount();
+    Ran::of(shop.command("veilfs").args(["mount", "--background", ".", "../second"])).ok();
+    let placeholder = shop.read_view("db.yml")["password: ".len()..].to_owned();
+    let guesses: String = (40..50).map(|n| format!("tulipgarden{n}\n")).collect();
+    let padding = "# ............................................\n";
+    let content =
+        format!("{padding}{placeholder}{padding}{guesses}{padding}{}", guesses.replace("tulip", "password: tulip"));
+    fs::write(shop.view.join("db.yml"), &content).unwrap();
+    assert_eq!(shop.read_view("db.yml"), content);
+
+    let mut seen = vec![content, fs::read_to_string(shop.dir.join("second/db.yml")).unwrap()];
+    shop.veilfs(&["unmount", "../second"]).ok();
+    crate::crash(shop);
+    shop.mount();
+    seen.push(shop.read_view("db.yml"));
+    shop.remount();
+    shop.outside("sed -i '1i # by the user' db.yml").ok();
+    seen.push(shop.read_view("db.yml"));
+    assert!(shop.read_real("db.yml").contains(&format!("{padding}{password}\n{padding}")));
+    shop.unmount();
+    seen
+}
+
+#[test]
+fn writing_guesses_tells_nothing_about_a_weak_secret() {
+    isolated(|shop| {
+        let among_the_guesses = transcript_of_guessing(shop, &weak_password());
+        assert_eq!(among_the_guesses, transcript_of_guessing(shop, "tulipgarden47"));
+        assert_eq!(among_the_guesses, transcript_of_guessing(shop, "maplestreet99"));
+    });
+}
+
+#[test]
+fn a_weak_value_that_is_also_a_plain_word_stays_readable_as_that_word() {
+    isolated(|shop| {
+        shop.write(
+            "compose.yml",
+            "services:\n  db:\n    image: maplestreet9\n    restart: always\n    password: maplestreet9\n",
+        );
+        shop.mount();
+        shop.inside("echo '    port: 1' >> compose.yml").ok();
+        shop.outside("sed -i '1i # by the user' compose.yml").ok();
+        assert_eq!(shop.read_view("compose.yml").matches("maplestreet9").count(), 1);
+    });
+}
