@@ -31,6 +31,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     if sandbox::is_inside() {
         return Err(Error::usage("this is a veilfs sandbox already; run the command directly"));
     }
+    shared::not_a_view(&args.project.project)?;
     let project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
     let dispatcher = Dispatcher::new(&project, args.policy.policy.as_deref(), true);
     let run = Run {

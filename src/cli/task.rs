@@ -38,6 +38,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         }
         None
     } else {
+        shared::not_a_view(&args.project.project)?;
         let project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
         if let Some(name) = args.name.as_deref().filter(|_| args.approve) {
             print(task::approve_one(&project, name)?.unwrap_or_else(|| format!("task {name} pins nothing")))?;

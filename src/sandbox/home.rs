@@ -1,5 +1,6 @@
 //! Who the user is inside: the account files, the private home and its git identity.
 
+use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, Write};
@@ -7,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use bstr::ByteSlice;
 use nix::unistd::{User, getgid, getuid};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
@@ -18,6 +20,8 @@ use crate::text::shown;
 
 /// The git settings that hold no credential and run nothing.
 const GIT_KEYS: &str = r"^(user\.(name|email)|init\.defaultbranch|core\.(autocrlf|excludesfile)|pull\.rebase)$";
+
+const GIT_MARK: &str = "# veilfs writes the part above this line anew at each start.\n";
 
 pub(super) fn user_name() -> String {
     User::from_uid(getuid()).ok().flatten().map_or_else(|| "user".into(), |user| user.name)
@@ -35,16 +39,18 @@ pub(super) fn account_files(user: &str, home: &Path) -> Vec<(&'static str, Strin
     ]
 }
 
-/// Creates the home called `name`, and writes today's git identity into it. `~/.gitconfig` stays the agent's own.
+/// Creates the home called `name`, and writes today's git identity into it.
 pub(super) fn prepare(state: &State, name: &str, places: &Places, user: &str) -> Result<PathBuf> {
     let home = state.subdir(&format!("homes/{name}"))?;
     let (config, ignore) = git_settings(places, user);
     let write = || -> io::Result<()> {
-        let dir = open_below(&home, Path::new(".config/git"))?;
-        replace(&dir, "config".as_ref(), config.as_bytes())?;
-        replace(&dir, "ignore".as_ref(), &ignore)
+        let (dir, name) = (open_below(&home, Path::new(""))?, Path::new(".gitconfig"));
+        let old = read(&dir, name, 1 << 20).ok().flatten().unwrap_or_default();
+        let kept = old.split_once_str(GIT_MARK).map_or(&*old, |(_, kept)| kept);
+        replace(&dir, name, &[config.as_bytes(), GIT_MARK.as_bytes(), kept].concat())?;
+        replace(&open_below(&home, Path::new(".config/git"))?, "ignore".as_ref(), &ignore)
     };
-    write().context(|| format!("cannot write the git identity; remove {}", shown(home.join(".config"))))?;
+    write().context(|| format!("cannot write the git identity in the private home {}", shown(&home)))?;
     Ok(home)
 }
 
@@ -58,9 +64,10 @@ fn git_settings(places: &Places, user: &str) -> (String, Vec<u8>) {
         .output();
     let listed = output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
     let fallback = format!("user.name\n{user}\0user.email\n{user}@localhost\0");
-    let mut config = String::from("# veilfs writes this file at each start. Put your own settings in ~/.gitconfig.\n");
+    let mut config = String::new();
     let mut ignore = Place("${XDG_CONFIG_HOME:-~/.config}/git/ignore".into());
-    for (key, value) in fallback.split('\0').chain(listed.split('\0')).filter_map(|entry| entry.split_once('\n')) {
+    let entries = fallback.split('\0').chain(listed.split('\0')).filter_map(|entry| entry.split_once('\n'));
+    for (key, value) in entries.collect::<BTreeMap<_, _>>() {
         match key.split_once('.') {
             Some(("core", "excludesfile")) => ignore = Place(value.into()),
             Some((section, name)) => {

@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -40,6 +42,8 @@ pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, view: OwnedFd, hos
     let standard: [OwnedFd; 3] = descriptors.try_into().map_err(|_| Error::failure("a descriptor is missing"))?;
     confine::apply(&plan, &standard)?;
 
+    // If whoever started veilfs ignores SIGCHLD, the kernel would reap the command and tell nobody.
+    signal_hook::flag::register(libc::SIGCHLD, Arc::new(AtomicBool::default())).context(|| "cannot catch SIGCHLD")?;
     let is_task = plan.is_task;
     let status = match start(plan, standard, refusals)? {
         Ok(child) => supervise(child, is_task, host).context(|| "cannot supervise the command")?,

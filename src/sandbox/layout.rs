@@ -76,9 +76,15 @@ impl<'a> Layout<'a> {
         layout.mounts.insert(project.root.clone(), What::View);
 
         layout.cover_own(&own, &table)?;
+        let own_login: Vec<_> = places.expand_all(&profile.sync).collect();
         let logins = contents.profiles.iter().flat_map(|profile| [&profile.write, &profile.sync]);
-        for list in logins.chain([&base.hide, &profile.hide]) {
-            places.expand_all(list).for_each(|path| layout.cover_credential(&path));
+        for path in logins.chain([&base.hide]).flat_map(|list| places.expand_all(list)) {
+            if !own_login.contains(&path) {
+                layout.cover_credential(&path);
+            }
+        }
+        for place in &profile.hide {
+            expand_and_create(places, place)?.iter().for_each(|path| layout.cover_credential(path));
         }
         Ok(layout)
     }
@@ -158,10 +164,7 @@ impl<'a> Layout<'a> {
     fn add_profile(&mut self, profile: &Profile) -> Result<()> {
         for (list, writable) in [(&profile.read, false), (&profile.write, true)] {
             for place in list {
-                for path in self.places.expand(place) {
-                    if writable && place.0.ends_with('/') {
-                        state::create_private(&path)?;
-                    }
+                for path in if writable { expand_and_create(self.places, place)? } else { self.places.expand(place) } {
                     if let Some(route) = Route::of(&path) {
                         self.add_named(&path, route, writable)?;
                     }
@@ -269,6 +272,15 @@ impl<'a> Layout<'a> {
             self.mounts.entry(path.to_owned()).or_insert(What::Cover { is_dir: found.is_dir() });
         }
     }
+}
+
+/// A profile's directory must exist now, or no mount could share or cover what is put there later.
+fn expand_and_create(places: &Places, place: &Place) -> Result<Vec<PathBuf>> {
+    let paths = places.expand(place);
+    for path in paths.iter().filter(|path| place.0.ends_with('/') && !path.is_symlink()) {
+        state::create_private(path)?;
+    }
+    Ok(paths)
 }
 
 pub(super) fn is_reserved(path: &Path) -> bool {

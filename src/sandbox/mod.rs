@@ -26,5 +26,5 @@ pub(crate) use channel::Channel;
 pub(crate) use inside::{ask_explain, ask_for_task, is_inside};
 pub(crate) use keeper::main as stage;
 pub(crate) use launch::{Role, Sandbox};
-pub(crate) use places::{Places, view_source};
+pub(crate) use places::Places;
 pub(crate) use run::{Run, run};

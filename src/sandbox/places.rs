@@ -123,8 +123,6 @@ struct HostMount {
     /// The directory of the filesystem that it shows.
     root: PathBuf,
     at: PathBuf,
-    /// The source, if it is a view.
-    view_of: Option<PathBuf>,
 }
 
 impl MountTable {
@@ -133,9 +131,7 @@ impl MountTable {
         let mounts = table.split(|&byte| byte == b'\n').filter_map(|line| {
             let mut fields = line.split(|&byte| byte == b' ').skip(2);
             let (device, root, at) = (fields.next()?.into(), unescape(fields.next()?), unescape(fields.next()?));
-            let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
-            let is_view = fields.next()? == b"fuse.veilfs";
-            Some(HostMount { device, root, at, view_of: fields.next().filter(|_| is_view).map(unescape) })
+            Some(HostMount { device, root, at })
         });
         Ok(Self(mounts.collect()))
     }
@@ -156,11 +152,6 @@ impl MountTable {
         });
         aliases.filter(|alias| !alias.starts_with(path)).collect()
     }
-}
-
-/// The source of the view that is mounted topmost at the canonical `mountpoint`, if there is one.
-pub(crate) fn view_source(mountpoint: &Path) -> Result<Option<PathBuf>> {
-    Ok(MountTable::read()?.0.into_iter().rfind(|mount| mount.at == mountpoint).and_then(|mount| mount.view_of))
 }
 
 /// mountinfo writes a space, a tab, a line break and a backslash as three octal digits.

@@ -61,7 +61,7 @@ impl<'a> Pins<'a> {
     }
 
     fn relative<'p>(&self, path: &'p Path) -> &'p Path {
-        path.strip_prefix(&self.project.root).unwrap_or(path)
+        path.strip_prefix(self.project.state.dir()).or_else(|_| path.strip_prefix(&self.project.root)).unwrap_or(path)
     }
 
     /// Everything that is pinned, directories too. No symlink is followed.
@@ -79,14 +79,28 @@ impl<'a> Pins<'a> {
                 entries.insert(path, metadata);
             }
         }
+        entries.extend(self.private_copies()?.into_iter().filter(|(_, metadata)| !metadata.is_dir()));
         Ok(entries)
     }
 
+    /// The agent's own emptied files, and their directories. They are not in the project, yet the task sees them, and
+    /// a `.env` would set its environment. So they count as pinned wherever anything is.
+    fn private_copies(&self) -> Result<Vec<(PathBuf, Metadata)>> {
+        let mut walk = ignore::WalkBuilder::new(self.project.state.overlay()?);
+        let found = walk.standard_filters(false).filter_entry(|entry| entry.file_name() != ".git").build();
+        let found = found.map(|entry| entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?))));
+        found.collect::<Result<_, _>>().context(|| "cannot read the agent's own emptied files")
+    }
+
     fn hashes(&self) -> Result<BTreeMap<String, String>> {
+        let overlay = self.project.state.overlay()?;
         let files = self.entries()?.into_iter().filter(|(_, metadata)| !metadata.is_dir());
         files
             .map(|(path, metadata)| {
-                let name = shown(self.relative(&path).as_os_str()).to_string();
+                let name = match path.strip_prefix(&overlay) {
+                    Ok(copy) => format!("the agent's own {}", shown(copy)),
+                    Err(_) => shown(self.relative(&path)),
+                };
                 let hash = hash(self.relative(&path), &path, &metadata)
                     .context(|| format!("cannot read the pinned {name}"))?;
                 Ok((name, hash))
@@ -142,25 +156,35 @@ impl<'a> Pins<'a> {
     }
 
     fn watch(&self) -> Result<Watch> {
-        let failed = || "cannot watch the pinned files";
-        let events = inotify::init(CreateFlags::CLOEXEC).context(failed)?;
+        let events = inotify::init(CreateFlags::CLOEXEC).context(|| "cannot watch the pinned files")?;
+        self.extend(&events)?;
+        Ok(Watch { events, stamps: stamps(self.entries()?) })
+    }
+
+    /// Watches each directory in which a pinned file is or could appear.
+    fn extend(&self, events: &OwnedFd) -> Result<()> {
         let entries = self.entries()?;
-        let listed = self.task.pinned.iter().map(|place| self.project.root.join(place.0.trim_start_matches('/')));
+        // Each leading part of a pattern, since `packages/*/package.json` can gain a file in any package.
+        let parts = self.task.pinned.iter().flat_map(|place| Path::new(&place.0).ancestors());
+        let listed = parts.flat_map(|part| self.places.expand(&Place(format!("./{}", part.display()))));
         let paths: Vec<_> = listed.chain(entries.keys().cloned()).collect();
         let within = |dir: &&Path| dir.starts_with(&self.project.root);
-        let dirs: BTreeSet<_> = paths.iter().flat_map(|path| path.ancestors().take_while(within)).collect();
+        let copies = self.private_copies()?;
+        let pinned = paths.iter().flat_map(|path| path.ancestors().take_while(within));
+        let dirs: BTreeSet<_> = pinned.chain(copies.iter().map(|(path, _)| path.as_path())).collect();
         let changes =
             WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         // Files too: a write through another hard link raises no event on this directory.
         for path in dirs.into_iter().filter(|path| path.exists()) {
-            inotify::add_watch(&events, path, changes | WatchFlags::DONT_FOLLOW).context(failed)?;
+            inotify::add_watch(events, path, changes | WatchFlags::DONT_FOLLOW)
+                .context(|| "cannot watch the pinned files")?;
         }
-        Ok(Watch { events, stamps: stamps(entries) })
+        Ok(())
     }
 
     /// Whether a pinned file has been touched since `watch` began.
     pub fn touched(&self, watch: &Watch) -> bool {
-        !self.entries().is_ok_and(|entries| stamps(entries) == watch.stamps)
+        !self.extend(&watch.events).and_then(|()| self.entries()).is_ok_and(|entries| stamps(entries) == watch.stamps)
     }
 
     fn approve(&self) -> Result<Option<String>> {

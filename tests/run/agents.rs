@@ -87,6 +87,18 @@ fn each_agent_gets_only_its_own_login_and_variables() {
 }
 
 #[test]
+fn an_editors_lock_file_stays_hidden_even_if_it_comes_later() {
+    isolated(|shop| {
+        let mut agent =
+            Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], "echo up; read; echo \"[$(ls ~/.claude/ide)]\""));
+        agent.expect("up");
+        shop.write_home(".claude/ide/4000.lock", "token");
+        agent.send("\n");
+        agent.expect("[]");
+    });
+}
+
+#[test]
 fn the_user_extends_a_profile_or_adds_one() {
     isolated(|shop| {
         shop.configure("[agents.codex]\nenv = ['EXTRA']\n[agents.mine]\nwrite = ['~/.mine/']\n");

@@ -40,7 +40,7 @@ as_both_users! {
 
     fn a_redirected_file_gives_no_more_than_its_descriptor(shop) {
         shop.outside(&format!("echo {} > ../out; echo input > ../in", token())).ok();
-        let inner = "cat /dev/stdin >&2; echo more >> /dev/stdout; cat /proc/$$/fd/1 >&2; echo x > /dev/stdin; true";
+        let inner = "cat /dev/stdin >&2; echo more >> /dev/stdout; cat /dev/fd/5 5>&1 >&2; echo x > /dev/stdin; true";
         let ran = shop.outside(&format!("veilfs run -q -- sh -c '{inner}' < ../in >> ../out; cat ../in; tail -1 ../out"));
         assert_no_secret(&ran.err);
         assert!(ran.err.starts_with("input\n"), "{ran}");

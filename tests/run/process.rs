@@ -30,8 +30,8 @@ as_both_users! {
     }
 
     fn the_terminal_resizes_interrupts_and_suspends(shop) {
-        let script = r#"$| = 1; $SIG{WINCH} = sub { system "stty size" }; $SIG{INT} = sub { print "interrupt ", ++$n, "\n" };
-            $SIG{TSTP} = sub { system "cat README.md"; kill STOP => $$ }; system "tty; stty size";
+        let script = r#"$| = 1; $SIG{WINCH} = sub { print `stty size` }; $SIG{INT} = sub { print "interrupt ", ++$n, "\n" };
+            $SIG{TSTP} = sub { print `cat README.md`; kill STOP => $$ }; print `tty; stty size`;
             while (1) { $_ = <STDIN>; exit 3 if /quit/; print "got $n $_" if $_ }"#;
         shop.write("agent.pl", script);
         let mut shell = Talk::shell(shop);

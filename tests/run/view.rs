@@ -45,6 +45,9 @@ fn git_has_the_users_name_and_none_of_their_other_settings() {
         shop.write_home(".gitconfig", config);
         let listed = shop.run("cd; git config user.name; git config user.email; ! git config credential.helper").ok();
         assert_eq!(listed, "Zoë \"Z\" Test\nz@example.com\n");
+        shop.run("git config --global alias.st status").ok();
+        shop.write_home(".gitconfig", "[user]\nname = Renamed\n");
+        assert_eq!(shop.run("git config --global user.name; git config alias.st").ok(), "Renamed\nstatus\n");
     });
 }
 

@@ -65,6 +65,29 @@ fn a_changed_pinned_file_needs_approval_again() {
 }
 
 #[test]
+fn the_agents_own_env_file_counts_as_pinned() {
+    isolated(|shop| {
+        define(shop, ". ./.env; echo \"[$API_URL]\"", "pinned = ['README.md']");
+        shop.veilfs(&["task", "--approve", "job"]).ok();
+        assert_eq!(shop.run("veilfs task job").ok(), "[]\n");
+        shop.run("echo API_URL=mine > .env; veilfs task job").fails_with("the agent's own .env changed");
+    });
+}
+
+#[test]
+fn a_task_ends_when_a_pattern_gains_a_file() {
+    isolated(|shop| {
+        shop.write("packages/a/other", "");
+        define(shop, "echo up; sleep 200", "pinned = ['packages/*/main.js']");
+        shop.veilfs(&["task", "--approve", "job"]).ok();
+        let mut agent = Talk::piped(shop.sandbox(&["-q"], "veilfs task job"));
+        agent.expect("up");
+        shop.write("packages/a/main.js", "");
+        agent.expect("was stopped");
+    });
+}
+
+#[test]
 fn a_task_ends_when_a_pinned_file_changes_under_it() {
     isolated(|shop| {
         define(shop, "echo up; read; echo on; sleep 200", "pinned = ['conf/dev.txt']");

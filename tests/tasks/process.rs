@@ -53,8 +53,8 @@ fn a_signal_reaches_the_task_and_a_kill_ends_it() {
 #[test]
 fn a_task_has_a_terminal_of_its_own() {
     isolated(|shop| {
-        let script = r#"$| = 1; $SIG{WINCH} = sub { system "stty size" }; $SIG{INT} = sub { print "interrupted\n" };
-            open T, ">/dev/tty"; syswrite T, "$ENV{STRIPE_KEY}\n"; system "stty size"; print "name? ";
+        let script = r#"$| = 1; $SIG{WINCH} = sub { print `stty size` }; $SIG{INT} = sub { print "interrupted\n" };
+            open T, ">/dev/tty"; syswrite T, "$ENV{STRIPE_KEY}\n"; print `stty size`; print "name? ";
             while (1) { $_ = <STDIN>; exit 3 if /quit/; print "got $_" if $_ }"#;
         shop.write("task.pl", script);
         define(shop, "exec perl task.pl", "");
