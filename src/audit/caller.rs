@@ -111,7 +111,10 @@ pub(super) fn joined(command: &[u8]) -> Vec<u8> {
             (false, true) => b"\"",
             (false, false) => b"'",
         };
-        [quote, word, quote].concat()
+        // `--password='a b'`, as a person would type it and as masking expects it.
+        let name = word.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)).count();
+        let (name, value) = word.split_at(if word.get(name) == Some(&b'=') { name + 1 } else { 0 });
+        [name, quote, value, quote].concat()
     });
     bstr::join(" ", words)
 }
@@ -147,6 +150,7 @@ mod tests {
 
     #[test]
     fn arguments_keep_their_bytes_and_their_bounds() {
+        assert_eq!(joined(b"x\0--to=a b\0N=1\0").as_bstr(), "x --to='a b' N=1");
         assert_eq!(joined(b"sh\0-c\0cat .env\0\0it's a\\b\0").as_bstr(), r#"sh -c 'cat .env' '' "it's a\b""#);
     }
 }

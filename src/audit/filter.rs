@@ -55,7 +55,7 @@ impl PathPattern {
             None => format!("**/{pattern}"),
         };
         let mut globs = GlobSetBuilder::new();
-        for glob in [format!("{pattern}/**"), pattern] {
+        for glob in [pattern.clone(), format!("{pattern}/**")] {
             globs.add(GlobBuilder::new(&glob).literal_separator(true).build()?);
         }
         Ok(Self { literal: text.to_owned(), globs: globs.build()? })

@@ -12,8 +12,9 @@ fn an_attempt_is_in_the_log_by_the_time_it_returns() {
         shop.mount();
         let pid = shop.inside("echo $$; exec cat .env").ok();
         let [event] = &shop.events()[..] else { panic!("{:?}", shop.events()) };
-        let fields = ["v", "action", "op", "path", "rule", "uid", "command", "count"].map(|key| event[key].to_string());
-        assert_eq!(fields.join(" "), r#"1 "emptied" "open" ".env" "*.env" 0 "cat .env" 1"#);
+        let fields = ["v", "action", "op", "path", "uid", "command", "count"].map(|key| event[key].to_string());
+        assert_eq!(fields.join(" "), r#"1 "emptied" "open" ".env" 0 "cat .env" 1"#);
+        assert!(event["rule"].as_str().unwrap().ends_with(".env"));
         assert_eq!(event["pid"].to_string(), pid.trim());
         assert_eq!(fs::metadata(log_file(shop)).unwrap().permissions().mode() & 0o777, 0o600);
     });
@@ -80,6 +81,21 @@ fn a_secret_in_a_command_line_or_a_path_is_masked() {
         assert_eq!(shop.events().len(), 3);
         assert_no_secret(&log);
         assert!(!log.contains(&token[..14]), "{log}");
+    });
+}
+
+#[test]
+fn passwords_in_arguments_are_masked_even_when_files_are_not() {
+    isolated(|shop| {
+        shop.mount_with(&["--no-redact"]);
+        let arguments = [&token(), "--password 'two horses9'", "'--password=two horses9'", "'DB_PASSWORD=two horses9'"];
+        for argument in arguments {
+            shop.inside(&format!("exec bash -c ': <.env' login {argument}")).ok();
+        }
+        let log = fs::read_to_string(log_file(shop)).unwrap();
+        assert_eq!(log.matches(" login ").count(), arguments.len());
+        assert_no_secret(&log);
+        assert!(!log.contains("horses"), "{log}");
     });
 }
 
