@@ -8,12 +8,13 @@ use std::process::{Command, Output, Stdio};
 
 use bstr::ByteSlice;
 
+use super::owner::Owner;
 use crate::error::{Context, Error, Result};
 use crate::text::shown_bytes;
 
 /// What git needs to find the user's own configuration.
-const INHERITED: [&str; 6] =
-    ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "SUDO_UID"];
+const INHERITED: [&str; 5] =
+    ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
 
 /// Settings under which plumbing starts no other program.
 const INERT: [&str; 3] = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.bareRepository=explicit"];
@@ -22,6 +23,7 @@ const INERT: [&str; 3] = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "s
 #[derive(Clone)]
 pub(super) struct Programs {
     dirs: Vec<PathBuf>,
+    pub owner: Option<Owner>,
 }
 
 impl Programs {
@@ -29,7 +31,8 @@ impl Programs {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let dirs = std::env::split_paths(&path).chain(["/usr/bin".into(), "/bin".into()]);
         let dirs = dirs.filter(|dir| dir.is_absolute() && !dir.starts_with(project));
-        Self { dirs: dirs.filter_map(|dir| dir.canonicalize().ok()).filter(|dir| !dir.starts_with(project)).collect() }
+        let dirs = dirs.filter_map(|dir| dir.canonicalize().ok()).filter(|dir| !dir.starts_with(project));
+        Self { dirs: dirs.collect(), owner: Owner::of(project) }
     }
 
     pub fn command(&self, name: &str) -> Command {
@@ -46,6 +49,8 @@ impl Programs {
         let mut command = self.command("git");
         command.envs(INHERITED.iter().filter_map(|&name| Some((name, std::env::var_os(name)?))));
         command.envs([("GIT_NO_REPLACE_OBJECTS", "1"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_ALLOW_PROTOCOL", "")]);
+        // Root's git trusts the repositories of this user too, and of no other.
+        command.envs(self.owner.map(|owner| ("SUDO_UID", owner.uid.to_string())));
         command.args(INERT.iter().flat_map(|setting| ["-c", setting]));
         command
     }

@@ -1,6 +1,6 @@
 //! The shadow's directory, where the agent can plant anything. No access here follows a symlink or opens a pipe.
 //!
-//! The view takes no notice of what its own process changes, so each change ends with a run of `mv`, `rm` or `mkdir`.
+//! The view takes no notice of what its own process changes, so each change ends with a run of `mv` or `rm`.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -175,7 +175,19 @@ impl Dir {
     /// Moves a file or directory from the stage to `path`.
     pub fn place(&self, staged: &Path, path: impl AsRef<Path>) -> Result<()> {
         let (dir, name) = self.parent(path.as_ref())?;
-        self.tool(&dir, "mv", &["-fT"], [staged.as_os_str(), &name])
+        if matches!(open_beneath(&dir, Path::new(&name), OFlags::DIRECTORY), Ok(Some(_))) {
+            self.tool(&dir, "rm", &["-rf"], [&name])?;
+        }
+        self.move_in(staged, &dir, &name)
+    }
+
+    fn move_in(&self, staged: &Path, dir: &File, name: &OsStr) -> Result<()> {
+        self.hand_over(staged)?;
+        self.tool(dir, "mv", &["-fT"], [staged.as_os_str(), name])
+    }
+
+    fn hand_over(&self, staged: &Path) -> Result<()> {
+        self.programs.owner.map_or(Ok(()), |owner| owner.give(staged, 0))
     }
 
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -206,6 +218,7 @@ impl Dir {
     pub fn lock(&self, path: impl AsRef<Path>, bytes: &[u8]) -> Result<Option<Lock<'_>>> {
         let lock = lock_name(path.as_ref());
         let staged = self.stage(bytes)?;
+        self.hand_over(&staged)?;
         let (dir, name) = self.parent(path.as_ref())?;
         let failed = || format!("cannot lock {}", shown(in_git(&path)));
         let line = [staged.file_name().unwrap_or_default().as_bytes(), b" ", lock.as_bytes(), b"\n"].concat();
@@ -226,11 +239,19 @@ impl Dir {
 
     fn made(&self, dir: &Path) -> Result<File> {
         let open = || open_beneath(&self.overlay, &Path::new(".").join(dir), OFlags::DIRECTORY);
-        if let Some(found) = open()? {
+        if let Ok(Some(found)) = open() {
             return Ok(found);
         }
         if let (Some(above), Some(name)) = (dir.parent(), dir.file_name()) {
-            self.tool(&self.made(above)?, "mkdir", &["-p"], [name])?;
+            let above = self.made(above)?;
+            let stat = rustix::fs::statat(&above, name, AtFlags::SYMLINK_NOFOLLOW);
+            if stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Symlink) {
+                self.tool(&above, "rm", &["-f"], [name])?;
+            }
+            let new = self.scratch()?;
+            fs::create_dir(&new).context(|| format!("cannot create {}", shown(&new)))?;
+            // This fails if the agent's git has just made the directory.
+            let _ = self.move_in(&new, &above, name);
         }
         open()?.ok_or_else(|| Error::failure(format!("cannot create {}", shown(dir))))
     }

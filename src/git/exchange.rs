@@ -252,7 +252,7 @@ impl Exchange {
 
     /// A message, a name or a setting as the agent may see it.
     pub fn mask_text(&self, text: &[u8]) -> Vec<u8> {
-        self.masker.remask(Path::new("COMMIT_EDITMSG"), text.to_vec())
+        self.masker.mask(Path::new("COMMIT_EDITMSG"), text.to_vec())
     }
 
     /// If not, a step is due when it may be.

@@ -281,6 +281,10 @@ impl Exchange {
 
     /// Whether a protected file's content is at a path that today's commit does not have.
     fn is_old_name(&mut self, (path, id): &Entry) -> Result<bool> {
+        // Leaving out a file that the agent wrote would confirm a guess.
+        if self.journal.written.contains_key(&(path.clone(), *id)) {
+            return Ok(false);
+        }
         let top = self.real_tree(refs::resolve(&self.real_refs, HEAD))?;
         let today = self.project_tree(top)?;
         let is_telling = matches!(self.real.find(*id)?, Found::Object(blob) if blob.data.len() >= TELLING_LENGTH);

@@ -117,6 +117,9 @@ pub(super) struct Snapshot {
 
 impl Snapshot {
     pub fn take(dir: &Dir, path: &Path, format: Format) -> Result<Self> {
+        if dir.read(path).is_err() {
+            dir.remove(path)?;
+        }
         let Some(file) = dir.file(path)? else { return Ok(Self { entries: None, original: None }) };
         let written = file.metadata().and_then(|it| it.modified()).context(|| "cannot read the shadow's index")?;
         let original = dir::content(&file, path)?;

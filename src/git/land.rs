@@ -107,7 +107,11 @@ impl Exchange {
         let (now, base) = (self.real_refs.get(name), self.ledger.refs.get(name));
         let Some(tip) = now.and_then(Target::id).filter(|&tip| tip != rebuilt.tip) else {
             // Detaching `HEAD` from a branch loses nothing, unless the user has only just switched to it.
-            return Ok(if name == HEAD && now != base { Standing::Diverged } else { Standing::Safe });
+            return Ok(match name == HEAD && now != base {
+                false => Standing::Safe,
+                true if rebuilt.bases == [rebuilt.tip] && !self.journal.own.contains(&rebuilt.tip) => Standing::Behind,
+                true => Standing::Diverged,
+            });
         };
         if now == base {
             let lost = self.lost(name, tip, &rebuilt.bases)?;

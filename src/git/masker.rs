@@ -47,8 +47,12 @@ impl Masker {
 
     /// Masks text of the agent's by rules and known values alone. The view's own function also masks the weak values
     /// of the path, which in a file of guesses would point out the right one.
-    pub fn remask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
-        if self.sanitizer.masks && self.sanitizer.verdict(path, false).unscanned.is_none() {
+    pub fn remask(&self, path: &Path, content: Vec<u8>) -> Vec<u8> {
+        if self.sanitizer.verdict(path, false).unscanned.is_some() { content } else { self.mask(path, content) }
+    }
+
+    pub fn mask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
+        if self.sanitizer.masks {
             redact::apply(&self.sanitizer.engine().scan(path, &content), &mut content);
         }
         content

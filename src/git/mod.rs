@@ -15,6 +15,7 @@ mod land;
 mod ledger;
 mod masker;
 mod object;
+mod owner;
 mod pack;
 mod path;
 mod publish;

@@ -46,10 +46,12 @@ impl Exchange {
         let mut after = shown.clone();
         moves.iter().for_each(|name| refs::set(&mut after, name, wanted.get(name).cloned()));
         // The index goes first, for the same reason as on the way in.
-        if !self.publish_index(shown, &after)? {
+        if !self.publish_index(shown, &after)? || self.dir.is_busy(Path::new("")) {
             return self.come_back();
         }
 
+        // A git command may have started while the index was being compared.
+        let is_quiet = moves.is_empty() || self.agent_is_quiet();
         let (new, old): (Vec<_>, Vec<_>) = moves.iter().partition(|name| !shown.contains_key(*name));
         if !new.is_empty() {
             let direct = new.iter().filter_map(|name| Some(((*name).clone(), wanted.get(*name)?.id()?)));
@@ -57,6 +59,7 @@ impl Exchange {
         }
         for name in new.into_iter().chain(old) {
             let moved = match (shown.get(name), wanted.get(name)) {
+                (Some(old), Some(new)) if !is_quiet && self.as_real(old) == *new => false,
                 (Some(old), new) => self.move_shadow(name, old, new)?,
                 (None, Some(symbolic @ Target::Ref(_))) => self.dir.put(name, symbolic.text().as_bytes()).is_ok(),
                 (None, _) => true,

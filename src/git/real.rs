@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use bstr::ByteSlice;
 
@@ -164,17 +165,28 @@ impl Repository {
 
     /// Stores the objects of `pack`, if they pass git's strictest checks.
     pub fn unpack(&self, pack: &[u8]) -> Result<()> {
-        command::run(&mut self.git.command(["unpack-objects", "-q", "--strict"]), pack).map(drop)
+        self.write(&mut self.git.command(["unpack-objects", "-q", "--strict"]), pack).map(drop)
+    }
+
+    /// Runs a command that changes the repository.
+    pub fn write(&self, command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
+        // File times come from a coarser clock.
+        let since = jiff::Timestamp::now().as_second() - 1;
+        let output = command::run(command, input);
+        if let Some(owner) = self.git.programs.owner {
+            owner.give(&self.common, since)?;
+        }
+        output
     }
 
     /// Moves `name` from `old` to `new` in one step, or not at all.
     pub fn swap(&self, name: &str, old: Option<Id>, new: Option<Id>) -> Result<()> {
         let [old, new] = [old, new].map(|id| id.unwrap_or(self.format.null()).to_string());
-        self.git.run(["update-ref", "-m", REASON, "--no-deref", name, &new, &old]).map(drop)
+        self.write(&mut self.git.command(["update-ref", "-m", REASON, "--no-deref", name, &new, &old]), b"").map(drop)
     }
 
     pub fn switch_to(&self, branch: &str) -> Result<()> {
-        self.git.run(["symbolic-ref", "-m", REASON, HEAD, branch]).map(drop)
+        self.write(&mut self.git.command(["symbolic-ref", "-m", REASON, HEAD, branch]), b"").map(drop)
     }
 
     pub fn index_file(&self) -> PathBuf {
@@ -195,6 +207,6 @@ impl Repository {
         for (n, key) in keys.iter().enumerate() {
             update.env(format!("GIT_CONFIG_KEY_{n}"), key).env(format!("GIT_CONFIG_VALUE_{n}"), "");
         }
-        command::run(update.env("GIT_CONFIG_COUNT", keys.len().to_string()), &input).map(drop)
+        self.write(update.env("GIT_CONFIG_COUNT", keys.len().to_string()), &input).map(drop)
     }
 }

@@ -116,7 +116,8 @@ impl Dir {
         let mut refs = self.packed("")?;
         edit(&mut refs);
         let lines: String = refs.iter().map(|(name, id)| format!("{id} {name}\n")).collect();
-        lock.write(format!("# pack-refs with: sorted \n{lines}").as_bytes())?;
+        // Git ignores a trait that it does not know, and GitPython refuses a header without "peeled" in it.
+        lock.write(format!("# pack-refs with: sorted unpeeled \n{lines}").as_bytes())?;
         lock.commit()
     }
 
@@ -163,7 +164,7 @@ impl Dir {
         let path = format!("logs/{name}");
         let now = jiff::Timestamp::now().as_second();
         let line = format!("{old} {new} veilfs <> {now} +0000\tveilfs: follow the project\n");
-        self.put(&path, &[&self.read(&path)?.unwrap_or_default(), line.as_bytes()].concat())
+        self.put(&path, &[&self.read(&path).ok().flatten().unwrap_or_default(), line.as_bytes()].concat())
     }
 
     /// The directories that hold a `HEAD` and an index: the top, and one for each work tree that the agent added.

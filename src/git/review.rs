@@ -91,7 +91,7 @@ impl Exchange {
     pub fn keep_replaced(&mut self, name: &str) -> Result<()> {
         let Some(tip) = refs::resolve(&self.real_refs, name) else { return Ok(()) };
         let keeper = format!("{REPLACED}{}", tip.short());
-        self.repository.git.run(["update-ref", &keeper, &tip.to_string()])?;
+        self.repository.write(&mut self.repository.git.command(["update-ref", &keeper, &tip.to_string()]), b"")?;
         self.told.push(format!("what it replaces is kept as {keeper}"));
         Ok(())
     }
@@ -111,7 +111,9 @@ impl Exchange {
             self.write_real()?;
             let [tree, ours, theirs] = [tree, ours, theirs].map(|id| id.to_string());
             let message = "Merge the commits made in the view";
-            let merge = self.repository.git.run(["commit-tree", "-p", &ours, "-p", &theirs, "-m", message, &tree])?;
+            let mut merge =
+                self.repository.git.command(["commit-tree", "-p", &ours, "-p", &theirs, "-m", message, &tree]);
+            let merge = self.repository.write(&mut merge, b"")?;
             let merge = Id::parse(merge.trim_ascii_end()).ok_or_else(|| Error::failure("git made no merge commit"))?;
             self.move_real(name, Target::Id(merge), true)?;
             self.told.push(format!("it is merged with yours in {}", merge.short()));

@@ -144,6 +144,36 @@ fn an_ordinary_user() {
 }
 
 #[test]
+fn root_serves_another_users_project_and_leaves_it_theirs() {
+    isolated(|shop| {
+        shop.commit_all();
+        shop.become_ordinary_user();
+        // Tests that root did not start have a single user id, and then check only that this changes nothing.
+        let mut mount = std::process::Command::new("veilfs");
+        mount.env("XDG_STATE_HOME", shop.dir.join("root")).args(["mount", "--background", "--allow-other"]);
+        Ran::of(mount.arg(&shop.real).arg(&shop.view)).ok();
+        shop.outside("echo u >> app.yml && git commit -qam User").ok();
+        shop.await_same_head();
+        shop.inside("git switch -qc topic/a && echo a >> app.yml && git commit -qam Agent").ok();
+        shop.await_landing();
+        shop.await_same_head();
+        let foreign = "find .git ! -user $(id -u)";
+        assert_eq!(shop.outside(foreign).ok() + &shop.inside(foreign).ok(), "");
+        shop.assert_all_is_well();
+    });
+}
+
+#[test]
+fn reftable() {
+    isolated(|shop| {
+        // Git has had this format since 2.45. An older one ignores the variable, and the test repeats the plain case.
+        shop.outside("GIT_DEFAULT_REF_FORMAT=reftable git init -q").ok();
+        shop.commit_all();
+        works(shop);
+    });
+}
+
+#[test]
 fn lfs_falls_back() {
     isolated(|shop| {
         shop.write(".gitattributes", "*.txt filter=lfs\n");
