@@ -5,6 +5,7 @@
 #   benches/view.sh [PART...]      parts: tree node cargo files big start live (default: all)
 #
 # VEILFS names the program, BENCH_DIR where the downloaded trees are kept, ROUNDS how often each workload runs.
+# shellcheck disable=SC2016 # Quoted scripts are expanded by whatever runs them.
 set -euo pipefail
 export LC_ALL=C
 top=$(cd "$(dirname "$0")/.." && pwd)
@@ -126,13 +127,11 @@ part_node() {
     fresh=1 pause=0.1 row "npm ci, offline" 'npm ci --offline --silent --ignore-scripts --no-audit --no-fund'
 }
 
-# shellcheck disable=SC2016 # The scripts are expanded by the shell that runs them.
 part_cargo() {
     project=$dir/crate
     before='touch src/main.rs' pause=0.3 row "cargo build, incremental" 'cargo build --quiet --offline --target-dir target/$SIDE'
 }
 
-# shellcheck disable=SC2016
 part_files() {
     project=$dir/files
     fresh=1 pause=0.1 before='rm -rf source' row "tar -x of 5,000 files" "tar xf $dir/5000.tar --no-same-owner"

@@ -1,8 +1,9 @@
 //! Users' bytes as text that is safe on a terminal.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 
 /// A path or name on one line, with nothing in it that a terminal would act on.
 pub(crate) fn shown(name: impl AsRef<OsStr>) -> String {
@@ -27,6 +28,17 @@ pub(crate) fn shown_bytes(bytes: &[u8]) -> String {
         }
     }
     text
+}
+
+/// The mount table writes white space and backslashes as three octal digits.
+pub(crate) fn mount_table_path(field: &[u8]) -> PathBuf {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.push(digits.iter().fold(0u8, |code, digit| code.wrapping_mul(8).wrapping_add(digit & 7)));
+        bytes.extend(rest);
+    }
+    OsString::from_vec(bytes).into()
 }
 
 /// "1 file", "2 files".

@@ -1,8 +1,6 @@
 //! Mount points: checking one, finding the views that are mounted, and unmounting.
 
-use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -11,7 +9,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use crate::error::{Context, Error, Result};
-use crate::text::shown;
+use crate::text::{mount_table_path, shown};
 
 const INSTALL_FUSE: &str = "install it with `sudo apt-get install fuse3` or your system's equivalent";
 
@@ -30,20 +28,9 @@ fn mounts() -> Result<Vec<Mount>> {
         let mut fields = line.split(|&byte| byte == b' ');
         let (source, at, kind) = (fields.next()?, fields.next()?, fields.next()?);
         let project = (kind == b"fuse.veilfs").then_some(source);
-        Some(Mount { at: unescaped(at), project: project.map(unescaped) })
+        Some(Mount { at: mount_table_path(at), project: project.map(mount_table_path) })
     };
     Ok(table.split(|&byte| byte == b'\n').filter_map(parse).collect())
-}
-
-/// The mount table writes white space and backslashes as three octal digits.
-fn unescaped(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|&byte| byte == b'\\');
-    let mut bytes = parts.next().unwrap_or_default().to_vec();
-    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
-        bytes.push(digits.iter().fold(0u8, |code, digit| code.wrapping_mul(8).wrapping_add(digit & 7)));
-        bytes.extend(rest);
-    }
-    OsString::from_vec(bytes).into()
 }
 
 /// The view that `path` lies in: its mount point and its project.

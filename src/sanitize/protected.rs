@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::FileType;
 
 use crate::backing::{self, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
@@ -216,8 +216,8 @@ impl Protected {
         }
     }
 
-    pub(super) fn is_marked(&self, ino: u64) -> bool {
-        self.followed.read().files.keys().any(|id| id.ino == ino)
+    pub(super) fn marked_inodes(&self) -> FxHashSet<u64> {
+        self.followed.read().files.keys().map(|id| id.ino).collect()
     }
 
     pub(super) fn aliases(&self) -> Vec<PathBuf> {

@@ -70,10 +70,10 @@ impl Protected {
         self.tree.walk(start, threads, visit);
 
         let linked = std::mem::take(&mut *census.lock()).linked();
-        let mut other_names = Vec::new();
+        let (marked, mut other_names) = (self.marked_inodes(), Vec::new());
         for (ino, names) in linked {
             let treatment = |name: &PathBuf| (Kind::of(name), self.paths.verdict(name, false).unscanned.is_some());
-            if self.is_marked(ino) {
+            if marked.contains(&ino) {
                 other_names.extend(names);
             } else if names.iter().any(|name| treatment(name) != treatment(&names[0])) {
                 self.set_twins(ino, names);

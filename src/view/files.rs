@@ -116,6 +116,10 @@ impl View {
             }
         }
         let (path, layer, file, stat) = self.open_node(id, real_access(flags))?;
+        if self.is_displaced(id, &stat)? && content.turned_away.swap(caller.pid, Ordering::Relaxed) != caller.pid {
+            // The kernel looks the name up again. A caller who comes back means this very file, through /proc.
+            return Err(Errno::STALE);
+        }
         drop(paths);
         let verdict = self.verdict_now(&path, layer, &stat)?;
         if is_writing(flags) {
@@ -149,6 +153,12 @@ impl View {
             handle: self.add_handle(caller, id, &path, Body::File(Arc::new(file), stat), flags, logged)?,
             keep_pages,
         })
+    }
+
+    /// Whether another process has taken the node's last name away, which the kernel may not have heard yet.
+    fn is_displaced(&self, id: u64, stat: &Stat) -> Io<bool> {
+        let nodes = self.nodes.lock();
+        Ok(nodes.get(id)?.remains().is_none() && (stat.nlink == 0 || nodes.parent(id).is_none()))
     }
 
     pub(super) fn open_node(&self, id: u64, access: OFlags) -> Io<(PathBuf, Layer, File, Stat)> {

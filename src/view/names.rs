@@ -158,7 +158,7 @@ impl View {
         let masking = Masking::created(&self.subject(caller, &path, layer, &verdict, &file), &stat)?;
         let attr = self.enter(parent, name, &path, &Entry::new(layer, stat, verdict))?;
         self.nodes.lock().get_mut(attr.node)?.content =
-            Some(Arc::new(Content { masking: masking.into(), doubted: false.into() }));
+            Some(Arc::new(Content { masking: masking.into(), ..Content::default() }));
         drop(paths);
         let handle = self.add_handle(
             caller,
@@ -194,7 +194,10 @@ impl View {
             // A second name would outlive the store's record of the first.
             let file = backing::reopen(source.fd.as_fd(), &source.stat, OFlags::RDONLY)?;
             let subject = self.subject(caller, &source.path, layer, &verdict, &file);
-            if masking.would_restore(&subject, &path)? || masking.rule().is_some() {
+            if masking.would_restore(&subject, &path)?
+                || masking.rule().is_some()
+                || self.sanitizer.has_rights(&source.path)
+            {
                 return Err(request.refuse(
                     &source.path,
                     masking.rule().map_or("placeholder in a linked file", |rule| rule),

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -41,6 +41,8 @@ pub(super) struct Content {
     pub masking: Mutex<Masking>,
     /// Set, with no lock, when another process has written to the file.
     pub doubted: AtomicBool,
+    /// The last caller who was sent to look this file's name up again.
+    pub turned_away: AtomicU32,
 }
 
 /// A file that has lost its last name while the kernel may still ask about it.
