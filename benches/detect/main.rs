@@ -9,6 +9,11 @@ mod redact;
 #[allow(dead_code)]
 #[path = "../../src/secret.rs"]
 mod secret;
+#[allow(unsafe_code)]
+#[path = "../../src/sys"]
+mod sys {
+    pub(crate) mod simd;
+}
 
 use std::collections::BTreeMap;
 use std::hint::black_box;

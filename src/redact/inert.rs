@@ -16,7 +16,12 @@ pub(super) fn listed(words: &str, word: &[u8]) -> bool {
 }
 
 fn starts_with_any(value: &[u8], prefixes: &str) -> bool {
-    prefixes.split(' ').any(|prefix| value.starts_with(prefix.as_bytes()))
+    let prefixes = prefixes.as_bytes();
+    let is_at = |at: usize| {
+        (at == 0 || prefixes[at - 1] == b' ')
+            && value.starts_with(head(&prefixes[at..], run(&prefixes[at..], |byte| byte != b' ')))
+    };
+    value.first().is_some_and(|&first| first != b' ' && memchr::memchr_iter(first, prefixes).any(is_at))
 }
 
 fn words(value: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -37,6 +42,10 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
         inner.is_some_and(|inner| !is_random(inner))
     };
     let holds = |open: &str, close: &str| value.find(open).is_some_and(|at| value[at..].contains_str(close));
+    let is_template = || {
+        let loosely = holds("$(", ")") || holds("{", "}") || value.contains_str("%s");
+        holds("${", "}") || holds("{{", "}}") || holds("#{", "}") || loosely && !is_random(value)
+    };
     let variable = value.strip_prefix(b"$").is_some_and(|name| {
         let len = run(name, |byte| byte.is_ascii_alphanumeric() || byte == b'_');
         let shouted = len >= 3 && !name[..len].iter().any(u8::is_ascii_lowercase) && is_wordy(&name[..len]);
@@ -49,10 +58,7 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
         || [("<", ">"), ("{", "}"), ("[", "]"), ("(", ")"), ("%", "%"), ("@", "@"), ("__", "__"), ("&lt;", "&gt;")]
             .iter()
             .any(|(open, close)| wrapped(open, close))
-        || holds("${", "}")
-        || holds("{{", "}}")
-        || holds("#{", "}")
-        || (holds("$(", ")") || holds("{", "}") || value.contains_str("%s")) && !is_random(value)
+        || memchr::memchr3(b'{', b'(', b'%', value).is_some() && is_template()
 }
 
 /// A path, a URL, a version or an address.
@@ -80,25 +86,25 @@ pub(super) fn is_public(value: &[u8]) -> bool {
 /// What people write in place of a secret, and the keywords that settings named like one take.
 pub(super) fn is_stand_in(value: &[u8]) -> bool {
     const KEYWORDS: &str = "true false null none nil undefined yes no on off empty unset required optional enabled \
-        disabled string str text number integer boolean bool object bytes array any read write inherit include omit auto \
+        disabled string str text number integer boolean bool object bytes array attribute property method function any read write inherit include omit auto \
         default always never prompt ask basic bearer oauth oauth2 ldap hidden masked filtered password passwd pass pwd \
         passphrase token apikey todo tbd fixme n/a changeme changeit";
     const TELLS: &str = "your yours example placeholder changeme replace insert here redacted dummy xxx xxxx xxxxx";
-    let phrase = !is_random(value) && words(value).any(|word| listed(TELLS, word) || word.starts_with(b"your"));
+    let phrase = words(value).any(|word| word.len() >= 3 && listed(TELLS, word) || word.starts_with(b"your"))
+        && !is_random(value);
     let variable_name =
         value.contains(&b'_') && value.iter().all(|&byte| byte.is_ascii_uppercase() || byte == b'_') && is_wordy(value);
     listed(KEYWORDS, value)
         || phrase
         || variable_name
         || value.iter().all(|byte| b"*xX.-_#?0 ".contains(byte))
-        || value.contains_str("****")
-        || value.contains_str("xxxxxx")
-        || value.contains_str("XXXXXX")
+        || value
+            .chunk_by(|a, b| a == b)
+            .any(|same| same.len() >= 4 && same[0] == b'*' || same.len() >= 6 && b"xX".contains(&same[0]))
         || value.ends_with(b"...")
-        || value.contains_str("…")
-        || value.contains_str("••")
+        || !value.is_ascii() && (value.contains_str("…") || value.contains_str("••"))
         || value.contains_str("EXAMPLE")
-        || value.to_ascii_lowercase().replace("-", "_").starts_with(b"change_")
+        || listed("change_ change-", head(value, 7))
         || is_filler(value)
 }
 

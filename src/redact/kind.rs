@@ -145,7 +145,7 @@ fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
         }
         b"sh" | b"bash" | b"zsh" | b"fish" | b"ksh" | b"ps1" | b"bat" | b"cmd" | b"mk" | b"dockerfile" => Syntax::Shell,
         b"example" | b"sample" | b"template" | b"tmpl" | b"tpl" | b"dist" | b"defaults" | b"schema" | b"po"
-        | b"pot" | b"arb" | b"xlf" | b"resx" | b"ftl" | b"ipynb" | b"snap" => Syntax::Sample,
+        | b"pot" | b"arb" | b"xlf" | b"resx" | b"ftl" | b"ipynb" | b"snap" | b"sql" => Syntax::Sample,
         b"rst" | b"mdx" | b"adoc" => Syntax::Manual,
         b"lock" | b"lockb" | b"sum" => Syntax::Lock,
         b"js" | b"mjs" | b"cjs" | b"jsx" | b"ts" | b"mts" | b"cts" | b"tsx" | b"map" | b"vue" | b"svelte"
@@ -153,9 +153,9 @@ fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
         | b"hpp" | b"m" | b"mm" | b"java" | b"kt" | b"kts" | b"scala" | b"groovy" | b"clj" | b"cs" | b"fs" | b"vb"
         | b"swift" | b"dart" | b"rb" | b"php" | b"pl" | b"pm" | b"lua" | b"r" | b"jl" | b"ex" | b"exs" | b"erl"
         | b"hs" | b"ml" | b"zig" | b"nim" | b"sol" | b"el" | b"vim" | b"tcl" | b"s" | b"asm" | b"proto"
-        | b"graphql" | b"gql" | b"prisma" | b"sql" | b"html" | b"htm" | b"css" | b"scss" | b"less" | b"svg"
-        | b"flow" | b"coffee" | b"cmake" | b"bzl" | b"d" | b"o" | b"a" | b"so" | b"rlib" | b"rmeta" | b"class"
-        | b"pyc" | b"wasm" => Syntax::Source,
+        | b"graphql" | b"gql" | b"prisma" | b"html" | b"htm" | b"css" | b"scss" | b"less" | b"svg" | b"flow"
+        | b"coffee" | b"cmake" | b"bzl" | b"d" | b"o" | b"a" | b"so" | b"rlib" | b"rmeta" | b"class" | b"pyc"
+        | b"wasm" => Syntax::Source,
         _ if stem.is_empty() && extension.ends_with(b"rc") || stem.starts_with(b".env") => Syntax::Config,
         _ => Syntax::Text,
     }

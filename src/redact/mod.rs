@@ -10,6 +10,7 @@ mod custom;
 pub(crate) mod dotenv;
 mod env_keys;
 mod found;
+mod gate;
 pub(crate) mod gitleaks;
 mod harvest;
 mod inert;
@@ -22,6 +23,7 @@ mod pem;
 mod placeholder;
 mod scanner;
 mod search;
+mod setting;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -89,6 +91,7 @@ pub(crate) struct Engine {
     rules: Arc<Rules>,
     known: Arc<[known::Pattern]>,
     literals: Arc<Literals<Owner>>,
+    gate: Option<Arc<gate::Gate>>,
     fingerprint: u64,
 }
 
@@ -101,7 +104,8 @@ impl Engine {
         let (trusted, untrusted) = custom.iter().cloned().partition(|rule| rule.trusted);
         let (trusted, untrusted) = (CustomRules::new(trusted), CustomRules::new(untrusted));
         let rules = Arc::new(Rules { key, trusted, untrusted, allow: allow.into(), hash: hash.finalize() });
-        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), fingerprint: 0 }.with_known(&[])
+        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), gate: None, fingerprint: 0 }
+            .with_known(&[])
     }
 
     /// This engine with `values` as its known values. Those that could be guessed are left out.
@@ -123,7 +127,8 @@ impl Engine {
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());
-        Self { rules: self.rules.clone(), known: patterns.into(), literals, fingerprint }
+        let gate = gate::Gate::new(&patterns).map(Arc::new);
+        Self { rules: self.rules.clone(), known: patterns.into(), literals, gate, fingerprint }
     }
 
     /// The same in every run, unless the rules, the key or the known values differ.

@@ -44,11 +44,14 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
         let (glued, end) = word.split_at_checked(word.len().checked_sub(stem.len())?)?;
         end.eq_ignore_ascii_case(stem.as_bytes()).then_some(if glued.is_empty() { before } else { glued })
     };
-    if ["password", "passwd", "passphrase", "passcode", "pwd"].into_iter().any(|end| stem(end).is_some()) {
+    if ["password", "passwd", "passphrase", "passcode"].into_iter().any(|end| stem(end).is_some()) {
         return (!listed("hashed encrypted forgot reset change show has is use no", before))
             .then_some(Meaning::Password);
     }
-    if listed("pass pw dbpass requirepass storepass keypass sshpass rootpw masterauth psk", word) {
+    if listed(
+        "pass pw pwd dbpwd userpwd adminpwd rootpwd sqlpwd dbpass requirepass storepass keypass sshpass rootpw masterauth psk",
+        word,
+    ) {
         return (!listed(ROUNDS, before)).then_some(Meaning::Password);
     }
     if let Some(before) = stem("secret") {

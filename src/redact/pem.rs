@@ -32,7 +32,8 @@ pub(super) fn lines(text: &[u8], at: usize) -> Vec<Range<usize>> {
         let label_end = BEGIN.len() + run(&header[BEGIN.len()..], |byte| byte.is_ascii_alphanumeric() || byte == b' ');
         let private =
             ["PRIVATE KEY", "SECRET KEY", "Static key"].iter().any(|label| header[..label_end].contains_str(label));
-        private.then(|| label_end + run(&header[label_end..], |byte| byte == b'-'))
+        (private && header[label_end..].trim_ascii_start().starts_with(b"--"))
+            .then(|| label_end + run(&header[label_end..], |byte| byte == b'-'))
     };
     start.map_or_else(Vec::new, |start| body(text, at + start, false))
 }
@@ -77,7 +78,8 @@ pub(super) fn body(text: &[u8], mut at: usize, resumed: bool) -> Vec<Range<usize
             lines.extend(stray.filter(|_| !lines.is_empty()));
             break;
         }
-        if rest.starts_with(b"--BEGIN") {
+        // In a program, the marker is followed by other strings.
+        if rest.starts_with(b"--BEGIN") || rest[0] < b'\t' {
             break;
         }
         if let glue @ 1.. = glue_len(rest) {

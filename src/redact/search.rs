@@ -9,7 +9,7 @@ use super::kind::Syntax;
 use super::kubernetes::{self, Secrets};
 use super::literals::Literals;
 use super::texture::{head, is_quote, run};
-use super::{Engine, KNOWN_RULE, assignment, context, names, pem, placeholder, url};
+use super::{Engine, KNOWN_RULE, context, names, pem, placeholder, url};
 
 /// No finding starts further than this before the literal that led to it.
 pub(super) const LOOK_BACK: usize = 4096;
@@ -114,10 +114,7 @@ impl Search<'_> {
             Detector::Rule(index) if literal.start >= self.rule_end => self.rule(index, literal),
             _ if syntax == Syntax::Dependency => {}
             Detector::Name if literal.start >= self.name_end && syntax != Syntax::Lock => {
-                self.name_end = assignment::name_end(text, literal.end);
-                let before = self.found.len();
-                context::find(text, literal.start, self.name_end, syntax, &mut self.found);
-                self.name_end = self.found[before..].last().map_or(self.name_end, |last| last.range.end);
+                self.name_end = context::find(text, literal, syntax, &mut self.found);
             }
             Detector::Key => {
                 self.found.extend(self.engine.key_lines(text, pem::lines(text, literal.start), pem::RULE.into()))
@@ -191,7 +188,7 @@ impl Engine {
         };
         let mut known = Vec::new();
         let anchors = &*ANCHORS;
-        self.literals.search(text, probes.clone(), |owner, offset, probe| match owner {
+        let mut report = |owner, offset, probe| match owner {
             Owner::Anchor(index) => {
                 let anchor = &anchors[index as usize];
                 if let Some(literal) = anchor.at(text, offset, probe) {
@@ -204,7 +201,11 @@ impl Engine {
                 let form = if pattern.strong { Form::Strong { prefix: 0 } } else { Form::Weak };
                 known.extend(parts.into_iter().flatten().map(|part| Found::new(part, KNOWN_RULE, form)));
             }
-        });
+        };
+        let gate = self.gate.as_ref().filter(|_| matches!(syntax, Syntax::Source | Syntax::Dependency | Syntax::Lock));
+        for part in gate.map_or_else(|| vec![probes.clone()], |gate| gate.parts(text, probes.clone())) {
+            self.literals.search(text, part, &mut report);
+        }
         let mut found = search.found;
         self.rules.trusted.find(head(text, probes.end + CUSTOM_REACH), probes, &mut found);
         self.drop_harmless(text, &mut found);

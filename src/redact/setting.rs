@@ -1,0 +1,238 @@
+//! Where the value of a telling name ends, and how far its surroundings vouch for it.
+
+use std::ops::Range;
+
+use bstr::ByteSlice;
+
+use super::assignment::{self, Link, Opening};
+use super::context::{Bar, is_mixed, is_secret};
+use super::inert::{self, listed};
+use super::kind::Syntax;
+use super::names::{self, Meaning};
+use super::texture::{BOM, head, is_blank, is_quote, last_line, run, tail};
+
+/// A value is judged by this many bytes, so that a line full of names takes linear time.
+pub(super) const JUDGED: usize = 512;
+const MAX_BLOCK: usize = 32 << 10;
+
+/// A name with the start of its value.
+pub(super) struct Setting<'a> {
+    text: &'a [u8],
+    syntax: Syntax,
+    name: &'a [u8],
+    /// What precedes the name on its line.
+    before: &'a [u8],
+    /// Whether a quote ends the name.
+    name_quoted: bool,
+    pub value: Opening<'a>,
+}
+
+impl<'a> Setting<'a> {
+    /// The setting whose name holds `text[inside]` and ends at `name_end`, if that name tells of a secret.
+    pub fn at(text: &'a [u8], inside: usize, name_end: usize, syntax: Syntax) -> Option<(Self, Meaning)> {
+        let mut value =
+            assignment::opening(text, name_end).filter(|value| !is_hopeless(value, &text[value.start..], syntax))?;
+        let start = assignment::name_start(text, inside);
+        let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));
+        let meaning = names::meaning(name)?;
+        let meaning = if syntax == Syntax::Command && value.link != Link::Space { Meaning::Password } else { meaning };
+        // `${NAME:-default}`
+        value.start += usize::from(before.ends_with(b"${") && text[value.start..].starts_with(b"-"));
+        let name_quoted = is_quote(text[name_end]) || text[name_end] == b'\\';
+        Some((Self { text, syntax, name, before, name_quoted, value }, meaning))
+    }
+
+    /// If the value is a YAML block, its lines; none unless they are a secret.
+    pub fn block(&self, meaning: Meaning) -> Option<Vec<Range<usize>>> {
+        let rest = head(&self.text[self.value.start..], JUDGED);
+        let marked =
+            matches!(rest, [b'|' | b'>', ..]) && assignment::is_block_marker(&rest[..assignment::line_len(rest)]);
+        if !marked || self.value.link != Link::Colon || !self.starts_line() {
+            return None;
+        }
+        let text = head(self.text, self.value.start + MAX_BLOCK);
+        let mut lines =
+            assignment::block_lines(text, self.value.start, self.before.len()).map(|(_, line)| line).peekable();
+        let bar = if self.syntax == Syntax::Config { Bar::Any } else { Bar::Random };
+        Some(if is_secret(&text[lines.peek()?.clone()], meaning, bar) { lines.collect() } else { Vec::new() })
+    }
+
+    /// The value, if JSON or TOML holds it as a number.
+    pub fn bare_number(&self) -> Option<Range<usize>> {
+        let start = self.value.start;
+        let rest = head(&self.text[start..], 64);
+        let len = run(rest, |byte| byte.is_ascii_digit());
+        let bare = len >= 4
+            && rest.get(len).is_none_or(|byte| b",}\n\r ".contains(byte))
+            && self.syntax == Syntax::Quoted
+            && self.value.quote.is_none()
+            && matches!(self.value.link, Link::Colon | Link::Equals | Link::Tight)
+            && self.enclosing_quote().is_none()
+            && !tail(self.before, 2).contains(&b'\\');
+        bare.then_some(start..start + len)
+    }
+
+    /// Whether only indentation, a list's dash or the like precedes the name.
+    fn starts_line(&self) -> bool {
+        let before = self.before.strip_prefix(BOM).unwrap_or(self.before);
+        let before = before.trim_with(|c| " \t-\"'".contains(c));
+        // `.npmrc` puts a registry before the name.
+        before.is_empty()
+            || listed("export env arg set setenv", before)
+            || before.starts_with(b"//") && before.ends_with(b":")
+    }
+
+    fn is_flag(&self) -> bool {
+        self.name.starts_with(b"-") && self.before.last().is_none_or(|&byte| is_blank(byte) || is_quote(byte))
+    }
+
+    /// The quote of the string that the name is in.
+    fn enclosing_quote(&self) -> Option<u8> {
+        let open = |quote: &u8| self.before.iter().filter(|&byte| byte == quote).count() % 2 == 1;
+        b"\"'`".iter().copied().find(open).filter(|_| !self.name_quoted)
+    }
+
+    fn in_query(&self) -> bool {
+        self.value.link == Link::Tight
+            && (self.before.ends_with(b"?") || self.before.ends_with(b"&") || self.before.ends_with(b"&amp;"))
+    }
+
+    /// `Server=db;User Id=sa;Password=…`
+    fn in_connection_string(&self) -> bool {
+        let has = |part| self.before.to_ascii_lowercase().contains_str(part);
+        self.value.link == Link::Tight
+            && self.before.trim_ascii_end().ends_with(b";")
+            && ["server=", "source=", "host=", "uid=", "user id=", "database=", "endpoint="].into_iter().any(has)
+    }
+
+    /// The length of the value in `rest` and the bar that it must pass, or `None` if it is an expression.
+    pub fn extent(&self, rest: &[u8]) -> Option<(usize, Bar)> {
+        let link = self.value.link;
+        let bar = match self.syntax {
+            Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command => Bar::Any,
+            Syntax::Text => Bar::Unusual,
+            // What a manual quotes is a code sample.
+            Syntax::Manual
+                if self.value.quote.is_none()
+                    && rest.iter().take_while(|&&byte| byte > b' ').any(u8::is_ascii_digit) =>
+            {
+                Bar::Unusual
+            }
+            _ => Bar::Random,
+        };
+        if link == Link::Element {
+            let len = run(rest, |byte| !b"<\n\r".contains(&byte));
+            let value = rest[..len].trim_ascii_end();
+            let value = value.strip_suffix(b"]]>").unwrap_or(value);
+            let closed = rest[len..].trim_ascii_start().starts_with(b"</") && self.before.contains(&b'<');
+            return closed.then_some((value.len(), bar));
+        }
+        let Some(quote) = self.value.quote else { return self.unquoted_extent(rest, bar) };
+        let (len, closed) = assignment::quoted_len(rest, quote);
+        let after = rest.get(len + quote.len()..).unwrap_or_default();
+        // In `"password: " + name + "."` the quote ends a string.
+        let ends_string = self.enclosing_quote() == Some(quote[0]);
+        let is_next_key = self.value.below && after.trim_ascii_start().starts_with(b":");
+        // In a list of strings, one that ends in `key` does not name the next.
+        let call = self.before.trim_end_with(|c| "'\"` \\".contains(c));
+        if link == Link::Loose && self.name_quoted && (call.is_empty() || call.ends_with(b",")) {
+            return None;
+        }
+        let setting = match link {
+            Link::Loose => call.ends_with(b"define("),
+            Link::Space => quote != b"`" && (self.is_flag() || self.starts_line()),
+            _ => closed || len == rest.len(),
+        };
+        (!is_next_key).then_some((len, if setting && !ends_string { bar } else { Bar::Random }))
+    }
+
+    fn unquoted_extent(&self, rest: &[u8], bar: Bar) -> Option<(usize, Bar)> {
+        let (link, syntax) = (self.value.link, self.syntax);
+        let code = matches!(syntax, Syntax::Source | Syntax::Quoted);
+        if self.in_connection_string() {
+            let len = run(rest, |byte| byte >= b' ' && !b";\"'`<".contains(&byte));
+            return Some((len, if bar == Bar::Random { Bar::Unusual } else { bar }));
+        }
+        if self.in_query() {
+            return Some((assignment::word_len(rest, b"&\"'`<>#),"), bar));
+        }
+        if self.before.ends_with(b"${") {
+            return (!rest.starts_with(b"?")).then(|| (run(rest, |byte| byte >= b' ' && byte != b'}'), bar));
+        }
+        let enclosing = self.enclosing_quote();
+        if code && enclosing.is_none() {
+            return None;
+        }
+        if syntax == Syntax::Config
+            && enclosing.is_none()
+            && self.starts_line()
+            && link != Link::Loose
+            && !self.is_flag()
+        {
+            let len = assignment::line_len(rest);
+            let line = &rest[..len];
+            // A YAML tag, alias or collection, or a directive with several arguments.
+            let structure =
+                link == Link::Colon && matches!(line, [b'!' | b'*' | b'{' | b'[' | b'#', ..]) && !is_mixed(line);
+            let directive = link == Link::Space && (line.contains(&b' ') || line.ends_with(b";"));
+            if !directive {
+                return (!structure).then_some((len - usize::from(line.ends_with(b",")), bar));
+            }
+        }
+        let flow = link == Link::Colon && self.before.contains(&b'{');
+        let stops: &[u8] = match enclosing {
+            _ if flow => b",}\"'`",
+            Some(b'"') => b"\"",
+            Some(_) => b"'`\"",
+            None if syntax == Syntax::Shell => b";|`\"'",
+            None => b"`\"",
+        };
+        let word = &rest[..assignment::word_len(rest, stops)];
+        let word = word.trim_end_with(|c| {
+            ",;".contains(c) || c == ')' && !word.contains(&b'(') || c == '.' && link != Link::Tight
+        });
+        let ends_line =
+            rest[word.len()..].trim_start_with(|c| " \t.,;`".contains(c)).first().is_none_or(|&byte| byte < b' ');
+        let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
+        let bar = match link {
+            _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
+            // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
+            Link::Colon if self.before.ends_with(b":") => return None,
+            Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
+            Link::Space | Link::Loose => Bar::Random,
+            // A target in a Makefile.
+            Link::Colon if syntax == Syntax::Shell && self.before.is_empty() => Bar::Random,
+            Link::Tight if bar == Bar::Any && !word.contains(&b'(') => bar,
+            _ if inert::is_code(word) => return None,
+            Link::Colon if flow && syntax == Syntax::Config => bar,
+            Link::Equals if syntax == Syntax::Shell && self.starts_line() => bar,
+            Link::Colon if plain && ends_line && word.first().is_some_and(u8::is_ascii_lowercase) && !code => {
+                Bar::Unusual
+            }
+            Link::Equals
+                if ends_line
+                    && self.starts_line()
+                    && syntax == Syntax::Text
+                    && rest[word.len()..].first() != Some(&b',') =>
+            {
+                bar
+            }
+            Link::Tight => Bar::Unusual,
+            _ if plain => Bar::Random,
+            _ => Bar::Unusual,
+        };
+        Some((word.len(), bar))
+    }
+}
+
+/// A quick look at the start of a value, where nearly every name in code and data ends.
+fn is_hopeless(value: &Opening, rest: &[u8], syntax: Syntax) -> bool {
+    let word = head(rest, run(head(rest, 16), |byte| byte > b' ' && !is_quote(byte)));
+    let identifier = run(word, |byte| byte.is_ascii_alphabetic() || byte == b'_');
+    let is_plain = identifier < 12 && word.get(identifier).is_none_or(|byte| b"(),;.:[]{}".contains(byte));
+    match (syntax, value.link) {
+        (Syntax::Command, _) | (_, Link::Tight | Link::Element) => word.is_empty() && value.quote.is_none(),
+        (Syntax::Source, _) => word.len() < 8 || is_plain && (value.quote.is_none() || identifier == word.len()),
+        _ => value.quote.is_none() && matches!(word, [] | [b'{' | b'[']),
+    }
+}
