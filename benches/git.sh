@@ -35,15 +35,16 @@ median() { sort -n "$1" | awk '{ all[NR] = $1 } END { print all[int((NR + 1) / 2
 start() {
   local began
   began=$(now)
-  "$VEILFS" mount --background real view 2>/dev/null
+  "$VEILFS" mount --background real view >/dev/null
   since "$1: ready" "$began"
   git -C view status --porcelain >changed
   since "$1: first git status done" "$began"
   [[ ! -s changed ]] || { echo 'the status is not clean' >&2 && exit 1; }
 }
 
+daemon() { pgrep -nx "$(basename "$VEILFS")"; }
 # The daemon's CPU time, with that of its finished children, in clock ticks.
-ticks() { awk '{ print $14 + $15 + $16 + $17 }' "/proc/$(pgrep -nx "$(basename "$VEILFS")")/stat"; }
+ticks() { awk '{ print $14 + $15 + $16 + $17 }' "/proc/$(daemon)/stat"; }
 
 # Takes turns, so that a busy machine slows both sides alike.
 compare() {
@@ -77,7 +78,7 @@ row repository "$(git -C real rev-list --count HEAD) commits, $(git -C real ls-f
 began=$(now)
 start 'first mount'
 before=-1
-while [[ $before != "$(ticks)" ]]; do
+while [[ $before != "$(ticks)" ]] || pgrep -x -P "$(daemon)" git >/dev/null; do
   before=$(ticks)
   sleep 3
 done

@@ -14,7 +14,7 @@ use super::journal::{Fact, Journal};
 use super::ledger::{self, Ledger};
 use super::masker::Masker;
 use super::object::Id;
-use super::publish::{FIRST_COMMITS, SEEN_INDEX};
+use super::publish::SEEN_INDEX;
 use super::real::Repository;
 use super::refs::{HEAD, Refs};
 use super::settings::{self, COPIED_CONFIG};
@@ -31,8 +31,8 @@ pub(super) const HOME: &str = "git";
 pub(super) const ATTIC: &str = "attic";
 /// After this long with no write to the shadow, no git command of the agent's is likely to be under way.
 const QUIET: Duration = Duration::from_millis(1300);
-/// How many commits one step of deepening takes in.
-const DEEPER: usize = 400;
+/// How many commits one step of deepening takes in. A commit of either side waits for the step to end.
+const DEEPER: usize = 150;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Moment {
@@ -66,7 +66,7 @@ pub(super) struct Exchange {
     pub installed: FxHashSet<PathBuf>,
     /// What settling has to tell the user.
     pub told: Vec<String>,
-    moment: Moment,
+    pub moment: Moment,
     /// The shadow's refs, if the last step left nothing undone.
     settled: Option<Refs>,
     /// When the next step is due even if nothing changes.
@@ -139,7 +139,7 @@ impl Exchange {
         self.learn_from(&sources.collect::<Vec<_>>())?;
         for fact in news {
             match fact {
-                Fact::Blob(path, id, _) | Fact::Staged(path, id, _) if self.shows(&path) => {
+                Fact::Lend(path, id, _) if self.shows(&path) => {
                     if let Found::Object(blob) = self.real.find(id)? {
                         self.sanitizer.lend(path.as_path(), &blob.data);
                     }
@@ -180,7 +180,7 @@ impl Exchange {
             let mut old = None;
             if self.is_stale() && (is_first || moment == Moment::Running && self.agent_is_quiet()) {
                 let depth = if moment == Moment::Alone { 0 } else { self.journal.commits.len() };
-                old = Some(self.rebuild(depth.max(FIRST_COMMITS))?);
+                old = Some(self.rebuild(depth.max(self.first_depth()))?);
             }
             let exchanged = self.publish_settings(&config).and_then(|()| self.exchange());
             old.map_or(Ok(()), |old| self.retire(&old))?;

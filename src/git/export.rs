@@ -146,7 +146,12 @@ impl<'a> Export<'a> {
                 Found::Missing => return Err(Error::failure(format!("the repository lacks a version of {path}"))),
                 Found::TooLarge => None,
                 Found::Object(blob) => Some(match masker.show(path, *id, &blob.data, journal.written.get(entry))? {
-                    Some(masked) => shadow.put(Kind::Blob, masked),
+                    Some(masked) => {
+                        if journal.add_if_new(Fact::Lend(path.clone(), *id, masker.values_hash(&blob.data, &masked))) {
+                            masker.sanitizer.lend(path.as_path(), &blob.data);
+                        }
+                        shadow.put(Kind::Blob, masked)
+                    }
                     None if journal.present.contains(id) => *id,
                     None => self.batch.copy(*id, path),
                 }),

@@ -1,7 +1,7 @@
 //! Writing exported objects to the shadow.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -10,7 +10,7 @@ use bstr::ByteSlice;
 
 use super::exchange::Exchange;
 use super::journal::Fact;
-use super::object::Id;
+use super::object::{Id, Kind, Object};
 use super::path::TreePath;
 use super::refs::REPLACEMENTS;
 use super::store::{Found, loose_path, private_repository};
@@ -100,7 +100,17 @@ impl Exchange {
         write
             .env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects))
             .env("GIT_CONFIG_GLOBAL", "/dev/null");
-        let input: String = batch.copies.iter().map(line).collect();
+        let mut input: String = batch.copies.iter().map(line).collect();
+        if batch.purpose == Purpose::Deepen {
+            // Versions of a sanitized tree or blob differ little, so git makes deltas of them too.
+            let is_content = |_: &Id, object: &mut Object| matches!(object.kind, Kind::Tree | Kind::Blob);
+            let made: Vec<_> = self.shadow.fresh.extract_if(is_content).collect();
+            input.extend(made.iter().map(|(id, _)| format!("{id}\n")));
+            let pack = pack::pack(self.shadow.format, made.iter().map(|(id, object)| (id, object)));
+            let file = |extension| git.git_dir.join("objects/pack/made").with_extension(extension);
+            let written = fs::write(file("pack"), pack.data).and_then(|()| fs::write(file("idx"), pack.index));
+            written.context(|| "cannot write a pack")?;
+        }
         let checksum = command::run(write.args(["--compression=1", "--max-pack-size=0"]).arg(&base), input.as_bytes())?;
         let checksum =
             Id::parse(checksum.trim_end()).ok_or_else(|| Error::failure("git pack-objects named no pack"))?;

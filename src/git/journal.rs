@@ -45,6 +45,8 @@ pub(super) enum Fact {
     Blob(TreePath, Id, Option<Id>),
     /// A blob that is in no commit.
     Staged(TreePath, Id, Id),
+    /// The first blob at a path with one set of masked values, and a keyed hash of that set.
+    Lend(TreePath, Id, u64),
     Commit(Id, Exported),
     Tag(Id, Option<Id>),
     Pack(String),
@@ -75,6 +77,7 @@ pub(super) struct Journal {
     pub own: FxHashSet<Id>,
     pub written: FxHashMap<(TreePath, Id), Written>,
     pub unmasked: FxHashMap<TreePath, Vec<Id>>,
+    lent: FxHashSet<(TreePath, u64)>,
     real_of: FxHashMap<Id, Id>,
     lasting: Vec<Fact>,
     file: PathBuf,
@@ -117,10 +120,7 @@ impl Journal {
                     ledger::check_version(*version, &path)?;
                     self.header = line.to_vec();
                 }
-                Fact::Blob(_, real, Some(shadow)) | Fact::Staged(_, real, shadow) if real != shadow => {
-                    news.push(fact.clone())
-                }
-                Fact::Source(..) | Fact::Unmasked(..) => news.push(fact.clone()),
+                Fact::Lend(..) | Fact::Source(..) | Fact::Unmasked(..) => news.push(fact.clone()),
                 _ => {}
             }
             self.apply(fact);
@@ -139,10 +139,16 @@ impl Journal {
     }
 
     pub fn add(&mut self, fact: Fact) {
-        if self.apply(fact.clone()) {
+        self.add_if_new(fact);
+    }
+
+    pub fn add_if_new(&mut self, fact: Fact) -> bool {
+        let is_new = self.apply(fact.clone());
+        if is_new {
             serde_json::to_writer(&mut self.unwritten, &fact).expect("a fact is JSON");
             self.unwritten.push(b'\n');
         }
+        is_new
     }
 
     /// Writes the new facts, unless they belong to a generation that is still being built.
@@ -198,6 +204,7 @@ impl Journal {
                 self.real_of.extend(commit.twin.map(|twin| (twin, id)));
                 self.commits.insert(id, commit);
             }
+            Fact::Lend(path, _, values) => return self.lent.insert((path, values)),
             Fact::Tag(id, twin) => drop(self.tags.insert(id, twin)),
             Fact::Pack(name) => self.packs.push(name),
             Fact::Landed(real, shadow) => return self.real_of.insert(shadow, real) != Some(real),

@@ -11,6 +11,7 @@ use super::path::TreePath;
 use crate::error::{Context, Result};
 use crate::redact;
 use crate::sanitize::Sanitizer;
+use crate::secret::Secret;
 use crate::state::create_private;
 use crate::text::shown;
 
@@ -22,7 +23,7 @@ pub(super) struct Masker {
 }
 
 impl Masker {
-    /// The shadow's content for the real blob `id`, if it differs. The view can then restore its placeholders.
+    /// The shadow's content for the real blob `id`, if it differs.
     pub fn show(&self, path: &TreePath, id: Id, real: &[u8], written: Option<&Written>) -> Result<Option<Vec<u8>>> {
         let shown = match written.filter(|_| self.sanitizer.masks) {
             None => self.sanitizer.render(path.as_path(), real),
@@ -32,11 +33,14 @@ impl Masker {
                 Some(if self.masked_id(path, real) == written.masked { own } else { self.remask(path.as_path(), own) })
             }
         };
-        let shown = shown.filter(|shown| shown != real);
-        if shown.is_some() {
-            self.sanitizer.lend(path.as_path(), real);
-        }
-        Ok(shown)
+        Ok(shown.filter(|shown| shown != real))
+    }
+
+    /// The same for all versions of a file that have the same values behind the same placeholders.
+    pub fn values_hash(&self, real: &[u8], shown: &[u8]) -> u64 {
+        let differing = real.iter().zip(shown).filter(|(real, shown)| real != shown);
+        let differing = Secret::new(differing.flat_map(|(&real, &shown)| [real, shown]).collect::<Vec<_>>());
+        self.sanitizer.store.hash(&[differing.expose()])
     }
 
     /// The record for the real blob `real`, made from the agent's `view`.

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::exchange::Exchange;
+use super::exchange::{Exchange, Moment};
 use super::export::Export;
 use super::index::{self, Entry, Index, Snapshot};
 use super::ledger;
@@ -20,20 +20,33 @@ pub(super) const SEEN_INDEX: &str = "index.json";
 const AHEAD: &str = "refs/remotes/veilfs/";
 const SET_ASIDE: &str = "refs/veilfs/set-aside/";
 const TAGS: &str = "refs/tags/";
-/// How many commits one step takes in behind new tips. Deepening does the rest.
-pub(super) const FIRST_COMMITS: usize = 100;
 /// How many remote-tracking branches one step takes in.
-const REMOTE_TIPS: usize = 20;
+const REMOTE_TIPS: usize = 10;
 
 impl Exchange {
     /// The real commits that the shadow's refs need and the shadow lacks.
-    pub fn missing_tips(&self) -> Vec<Id> {
-        let missing = |is_wanted: fn(&str) -> bool| {
-            let tips = self.real_refs.iter().filter(move |(name, _)| is_wanted(name)).filter_map(|(_, it)| it.id());
-            tips.filter(|id| !self.journal.commits.contains_key(id) && !self.tagged.contains_key(id))
+    fn missing_tips(&self) -> impl Iterator<Item = (&String, Id)> {
+        let tips = self.real_refs.iter().filter_map(|(name, target)| Some((name, target.id()?)));
+        tips.filter(|(name, id)| {
+            !name.starts_with(TAGS) && !self.journal.commits.contains_key(id) && !self.tagged.contains_key(id)
+        })
+    }
+
+    /// Those of the missing tips that this step takes in: other people's branches never hold up a start.
+    pub fn next_tips(&self) -> Vec<Id> {
+        let is_needed = |name: &str| match name.strip_prefix("refs/remotes/").and_then(|name| name.split_once('/')) {
+            Some((_, branch)) => self.real_refs.contains_key(&format!("{BRANCHES}{branch}")),
+            None => true,
         };
-        let remote = missing(|name| name.starts_with("refs/remotes/")).take(REMOTE_TIPS);
-        missing(|name| name == HEAD || name.starts_with(BRANCHES)).chain(remote).collect()
+        let (needed, others): (Vec<_>, Vec<_>) = self.missing_tips().partition(|(name, _)| is_needed(name));
+        let others = others.into_iter().take(if self.moment == Moment::Running { REMOTE_TIPS } else { 0 });
+        needed.into_iter().chain(others).map(|(_, id)| id).collect()
+    }
+
+    /// How many commits one step takes in behind new tips: the more files, the fewer. Deepening does the rest.
+    pub fn first_depth(&self) -> usize {
+        let index_bytes = fs::metadata(self.repository.index_file()).map_or(0, |it| it.len());
+        (10_000_000 / (index_bytes + 1)).clamp(20, 200) as usize
     }
 
     pub fn publish(&mut self, shown: &Refs, agent_is_busy: bool) -> Result<()> {
@@ -82,9 +95,10 @@ impl Exchange {
 
     /// Exports what the real refs point at, and returns those that the shadow can have.
     fn export_refs(&mut self) -> Result<Refs> {
-        let (tips, mut wanted) = (self.missing_tips(), self.real_refs.clone());
+        let (tips, mut wanted) = (self.next_tips(), self.real_refs.clone());
+        let budget = self.first_depth() + tips.len();
         let mut export = Export::new(self);
-        export.history(tips.clone(), FIRST_COMMITS + tips.len())?;
+        export.history(tips.clone(), budget)?;
         let mut left_out = Vec::new();
         for (name, id) in wanted.iter().filter_map(|(name, target)| Some((name, target.id()?))) {
             let is_there = if name.starts_with(TAGS) || tips.contains(&id) {
@@ -98,7 +112,7 @@ impl Exchange {
             }
         }
         export.finish()?;
-        if !self.missing_tips().is_empty() {
+        if self.missing_tips().next().is_some() {
             self.wake_in(std::time::Duration::ZERO);
         }
         left_out.iter().for_each(|name| drop(wanted.remove(name)));

@@ -36,7 +36,7 @@ impl Exchange {
         let files = self.dir.walk("objects")?;
         let old = self.journal.renew();
 
-        let mut tips = self.missing_tips();
+        let mut tips = self.next_tips();
         for id in self.mentions()? {
             let _ = unknown_commits(&mut self.shadow, id, |id| {
                 Ok(old.to_real(id).inspect(|&real| tips.push(real)).is_some())
