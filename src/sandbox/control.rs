@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use super::inside::Request;
 use super::{Channel, Sandbox};
@@ -12,37 +12,39 @@ use crate::text::shown;
 /// Each costs the host a thread, and a task costs it a process.
 const MAX_CLIENTS: usize = 64;
 
-/// Runs a task for the client at the other end of the channel, and returns when that is over.
-pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) + Sync);
+/// Runs a task for the client at the other end of the channel, and returns how many secrets its output held.
+pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) -> u64 + Sync);
 
 impl Sandbox {
     /// Answers requests until [`Self::stop_answering`], then waits for those under way. With no `tasks`, as in a
-    /// task's own sandbox, none can be started.
-    pub fn answer(&self, root: &Path, tasks: Option<Tasks>) {
-        let clients = AtomicUsize::new(0);
+    /// task's own sandbox, none can be started. Returns how many secrets were masked in the tasks' output.
+    pub fn answer(&self, root: &Path, tasks: Option<Tasks>) -> u64 {
+        let (clients, masked) = (AtomicUsize::new(0), AtomicU64::new(0));
         std::thread::scope(|scope| {
             while let Ok((client, _)) = self.control.accept() {
                 if clients.load(Ordering::Relaxed) < MAX_CLIENTS {
                     clients.fetch_add(1, Ordering::Relaxed);
                     scope.spawn(|| {
-                        self.answer_one(OwnedFd::from(client).into(), root, tasks);
+                        masked.fetch_add(self.answer_one(OwnedFd::from(client).into(), root, tasks), Ordering::Relaxed);
                         clients.fetch_sub(1, Ordering::Relaxed);
                     });
                 }
             }
         });
+        masked.into_inner()
     }
 
     pub fn stop_answering(&self) {
         let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
     }
 
-    fn answer_one(&self, client: Channel, root: &Path, tasks: Option<Tasks>) {
+    fn answer_one(&self, client: Channel, root: &Path, tasks: Option<Tasks>) -> u64 {
         match (client.receive().map(|(request, _)| request), tasks) {
             (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(root, Path::new(&path)), &[])),
-            (Ok(Request::Task), Some(tasks)) => tasks(client, self.gateway.as_ref()),
+            (Ok(Request::Task), Some(tasks)) => return tasks(client, self.gateway.as_ref()),
             _ => {}
         }
+        0
     }
 
     fn explain(&self, root: &Path, path: &Path) -> String {

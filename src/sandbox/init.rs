@@ -57,7 +57,7 @@ pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, view: OwnedFd, hos
 
 enum Child {
     Free(Pid),
-    Guarded(Guard),
+    Guarded(Box<Guard>),
 }
 
 impl Child {
@@ -103,7 +103,7 @@ fn start(plan: Plan, standard: [OwnedFd; 3], refusals: Option<OwnedFd>) -> Resul
     rustix::stdio::dup2_stderr(&errors).context(|| "cannot set standard error")?;
     command.stdin(input).stdout(output).stderr(errors);
     if let Some((rules, refusals)) = plan.rules.zip(refusals) {
-        return Ok(Ok(Child::Guarded(Guard::spawn(command, rules, refusals)?)));
+        return Ok(Ok(Child::Guarded(Guard::spawn(command, rules, refusals)?.into())));
     }
     Ok(command.spawn().map(|child| Child::Free(Pid::from_raw(child.id().cast_signed()))).map_err(|cause| {
         let missing = cause.kind() == io::ErrorKind::NotFound;

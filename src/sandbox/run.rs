@@ -12,6 +12,7 @@ use signal_hook::iterator::Signals;
 
 use super::control::Tasks;
 use super::hooks::Hooks;
+use super::launch::Openings;
 use super::login::Logins;
 use super::{Places, Role, Sandbox, job};
 use crate::error::{Context, Error, Result};
@@ -54,11 +55,15 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     let hooks = Hooks::survey(&profile, &places);
     if !run.quiet {
         tracing::info!("{}", sandbox.session.summary());
-        tracing::info!("{}", summary(&sandbox, name.as_ref(), hosts.as_deref(), &logins, &places));
+        tracing::info!("{}", limits(&sandbox.openings, name.as_ref(), hosts.as_deref()));
+        if let Some(shared) = shared(&sandbox.openings, &logins, &places) {
+            tracing::info!("shared from the host: {shared}");
+        }
     }
 
     let was_in_foreground = job::in_foreground();
-    let status = supervise(&sandbox, &project.root, run.tasks);
+    let mut masked = 0;
+    let status = supervise(&sandbox, &project.root, run.tasks, &mut masked);
     if was_in_foreground {
         job::reclaim_terminal();
     }
@@ -72,6 +77,9 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         let details =
             if outcome.counts.total() > 0 { format!("; see `veilfs audit --run {id}`") } else { String::new() };
         tracing::info!("attempts: {}{details}", outcome.counts);
+        if masked > 0 {
+            tracing::info!("{} masked in the output of tasks; see `veilfs audit`", count(masked as usize, "secret"));
+        }
     }
     if outcome.pending > 0 {
         tracing::info!("{} awaiting `veilfs review`", count(outcome.pending, "item"));
@@ -96,7 +104,8 @@ fn choose(
     }
 }
 
-fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks) -> Result<ExitStatus> {
+/// `masked` gets the number of secrets in the tasks' output.
+fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks, masked: &mut u64) -> Result<ExitStatus> {
     let asked_to_stop = Arc::new(AtomicBool::new(false));
     let mut signals = signal_hook::flag::register(libc::SIGTSTP, asked_to_stop.clone())
         .and_then(|_| Signals::new(job::PASSED_ON))
@@ -105,7 +114,7 @@ fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks) -> Result<ExitStatus>
     sandbox.start()?;
     std::thread::scope(|scope| {
         scope.spawn(|| signals.forever().for_each(|signal| sandbox.signal(signal)));
-        scope.spawn(|| sandbox.answer(root, Some(tasks)));
+        scope.spawn(|| *masked = sandbox.answer(root, Some(tasks)));
         let status = loop {
             match sandbox.wait() {
                 // Only now: the command may need the view to get ready for its stop.
@@ -121,29 +130,33 @@ fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks) -> Result<ExitStatus>
     })
 }
 
-fn summary(sandbox: &Sandbox, name: Option<&Name>, hosts: Option<&[Host]>, logins: &Logins, places: &Places) -> String {
-    let openings = &sandbox.openings;
+fn limits(openings: &Openings, name: Option<&Name>, hosts: Option<&[Host]>) -> String {
+    let whose = name.map_or_else(String::new, |name| format!(" for {}", name.0));
+    let network = match hosts {
+        None => "the whole network is open".into(),
+        Some(hosts) => {
+            listed("network limited to", hosts.iter().map(Host::to_string)).unwrap_or_else(|| "no network".into())
+        }
+    };
+    let commands = openings.commands.as_deref().unwrap_or("any command may run");
+    let sockets = if openings.kernel.sockets_open { "; the host's abstract sockets are open" } else { "" };
+    let landlock = if openings.kernel.landlock { "" } else { "; no Landlock" };
+    format!("private home, environment and processes{whose}; {network}; {commands}{sockets}{landlock}")
+}
+
+fn shared(openings: &Openings, logins: &Logins, places: &Places) -> Option<String> {
     let short = |path: &Path| {
         path.strip_prefix(&places.real_home).map_or_else(|_| shown(path), |rest| format!("~/{}", shown(rest)))
     };
     let paths = |writable| openings.paths.iter().filter(move |(_, its)| *its == writable).map(|(path, _)| short(path));
-    let list = |label: &str, items: Vec<String>| (!items.is_empty()).then(|| format!("{label} {}", items.join(", ")));
-    let network = match hosts {
-        None => "the whole network".into(),
-        Some(hosts) => {
-            list("hosts", hosts.iter().map(Host::to_string).collect()).unwrap_or_else(|| "no network".into())
-        }
-    };
-    let open = [
-        Some(network),
-        Some(openings.commands.clone().unwrap_or_else(|| "any command".into())),
-        list("write", paths(true).chain(logins.paths().map(short)).collect()),
-        list("read", paths(false).collect()),
-        list("variables", openings.variables.iter().map(shown).collect()),
-        openings.kernel.sockets_open.then(|| "the host's abstract sockets".into()),
-        (!openings.kernel.landlock).then(|| "no Landlock".into()),
+    let lists = [
+        listed("write", paths(true).chain(logins.paths().map(short))),
+        listed("read", paths(false)),
+        listed("variables", openings.variables.iter().map(shown)),
     ];
-    let whose = name.map_or_else(String::new, |name| format!(" for {}", name.0));
-    let open: Vec<_> = open.into_iter().flatten().collect();
-    format!("private home, environment and processes{whose}. Open: {}", open.join("; "))
+    lists.into_iter().flatten().reduce(|all, list| format!("{all}; {list}"))
+}
+
+fn listed(label: &str, items: impl Iterator<Item = String>) -> Option<String> {
+    items.reduce(|all, item| format!("{all}, {item}")).map(|all| format!("{label} {all}"))
 }

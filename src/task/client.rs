@@ -89,7 +89,7 @@ fn attend(runner: &Channel, [input, output, errors]: [OwnedFd; 3], may_read: boo
         let status = loop {
             match receive(runner) {
                 Ok((Reply::Status(status), _)) if ExitStatus::from_raw(status).stopped_signal().is_some() => {
-                    mode = None;
+                    drop(mode.take());
                     job::stop_like(ExitStatus::from_raw(status), asked_to_stop.swap(false, Ordering::Relaxed));
                     mode = RawMode::enter(raw && job::in_foreground());
                 }

@@ -9,7 +9,7 @@ use std::process::Stdio;
 
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Port, Reply};
+use super::protocol::{Notice, Reply};
 use crate::error::Result;
 use crate::net::Gateway;
 use crate::project::Project;
@@ -36,8 +36,9 @@ impl Dispatcher {
         Project::open(self.root.as_ref(), self.policy.as_ref().map(Path::new), Some(self.audit_log.as_ref()))
     }
 
-    /// Returns when the runner has ended. Until then, the task's ports lead through `gateway`.
-    pub fn serve(&self, client: Channel, gateway: Option<&Gateway>) {
+    /// Returns when the runner has ended, with the number of secrets that were masked in the output. Until then, the
+    /// task's ports lead through `gateway`.
+    pub fn serve(&self, client: Channel, gateway: Option<&Gateway>) -> u64 {
         let start = || {
             let (runner, mut command) = Channel::to_stage()?;
             if self.for_agent {
@@ -52,18 +53,24 @@ impl Dispatcher {
             Err(cause) => {
                 let _ =
                     client.send(&Reply::Failed { message: format!("cannot start a task: {cause}"), usage: false }, &[]);
-                return;
+                return 0;
             }
         };
         drop(client);
-        let mut bridges = BTreeMap::new();
-        while let Ok((Port { number, open }, _)) = runner.receive() {
-            bridges.remove(&number);
-            // This fails if the agent has a server of its own on that port.
-            if let Some(Ok(bridge)) = gateway.filter(|_| open).map(|gateway| gateway.forward(number)) {
-                bridges.insert(number, bridge);
+        let (mut bridges, mut masked) = (BTreeMap::new(), 0);
+        while let Ok((notice, _)) = runner.receive() {
+            match notice {
+                Notice::Masked(count) => masked = count,
+                Notice::Port { number, open: false } => drop(bridges.remove(&number)),
+                // This fails if the agent has a server of its own on that port.
+                Notice::Port { number, open: true } => {
+                    bridges.extend(
+                        gateway.and_then(|gateway| gateway.forward(number).ok()).map(|bridge| (number, bridge)),
+                    );
+                }
             }
         }
         let _ = child.wait();
+        masked
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::protocol::Port;
+use super::protocol::Notice;
 use crate::net::{Bridge, Gateway};
 use crate::sandbox::Channel;
 
@@ -30,7 +30,7 @@ impl<'a> Ports<'a> {
     pub fn update(&mut self, dispatcher: &Channel) -> Vec<String> {
         let mut now = listening(self.pid);
         now.retain(|port| !self.ignored.contains(port) && self.allowed.is_none_or(|allowed| allowed.contains(port)));
-        let tell = |number, open| drop(dispatcher.send(&Port { number, open }, &[]));
+        let tell = |number, open| drop(dispatcher.send(&Notice::Port { number, open }, &[]));
         for &number in self.open.keys().filter(|port| !now.contains(port)) {
             tell(number, false);
         }

@@ -55,9 +55,11 @@ pub(crate) struct Listed {
     pub secrets: Vec<String>,
 }
 
-/// From the runner to the process that started it: the task has begun or ceased to listen on a port.
+/// From the runner to the process that started it.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Port {
-    pub number: u16,
-    pub open: bool,
+pub(super) enum Notice {
+    /// The task has begun or ceased to listen on a port.
+    Port { number: u16, open: bool },
+    /// The task has ended, and its output held this many secrets.
+    Masked(u64),
 }

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use super::Dispatcher;
 use super::pins::{Pins, Watch};
 use super::ports::Ports;
-use super::protocol::{Control, Listed, Reply, Request, Terminal};
+use super::protocol::{Control, Listed, Notice, Reply, Request, Terminal};
 use super::secrets::{Fetcher, Variable};
 use super::streams::{self, Streams};
 use crate::audit::{Action, Event, Log};
@@ -157,7 +157,7 @@ impl Running<'_> {
         let sanitizer = sandbox.session.sanitizer();
         let status =
             sanitizer.remember(&forms).and_then(|()| self.attend(&sandbox, streams, &sanitizer.engine(), &forms));
-        sandbox.finish();
+        let _ = self.parent.send(&Notice::Masked(sandbox.finish().counts.alert), &[]);
         status
     }
 

@@ -12,25 +12,25 @@ fn as_agent(shop: &Shop, agent: &str, script: &str) -> Ran {
     Ran::of(&mut shop.sandbox(&["-q", "--agent", agent], script))
 }
 
-as_both_users! {
-    fn a_login_replaced_by_rename_lasts_and_both_sides_see_it(shop) {
-        shop.write_home(".claude.json", "first\n");
-        shop.write_home(".claude/.credentials.json", "first\n");
-        let on_host = |file: &str| fs::read_to_string(shop.home.join(file)).unwrap();
-        let script = r#"cd; cat .claude.json
-            for file in .claude/.credentials.json .claude.json; do echo inside > $file.new; mv $file.new $file; done
-            until grep outside .claude.json; do sleep 0.01; done; read; echo last > new; mv new .claude.json"#;
-        let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
-        agent.expect("first");
-        eventually("the host has the new login", || on_host(".claude.json") == "inside\n");
-        assert_eq!(on_host(".claude/.credentials.json"), "inside\n");
-        shop.outside("cd; echo outside > new; mv new .claude.json").ok();
-        agent.expect("outside");
-        agent.send("\n");
-        assert_eq!(agent.exit_code(), Some(0));
-        assert_eq!(on_host(".claude.json"), "last\n");
-        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "last\n");
-    }
+as_both_users!(a_login_replaced_by_rename_lasts_and_both_sides_see_it);
+
+fn a_login_replaced_by_rename_lasts_and_both_sides_see_it(shop: &mut Shop) {
+    shop.write_home(".claude.json", "first\n");
+    shop.write_home(".claude/.credentials.json", "first\n");
+    let on_host = |file: &str| fs::read_to_string(shop.home.join(file)).unwrap();
+    let script = r#"cd; cat .claude.json
+        for file in .claude/.credentials.json .claude.json; do echo inside > $file.new; mv $file.new $file; done
+        until grep outside .claude.json; do sleep 0.01; done; read; echo last > new; mv new .claude.json"#;
+    let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
+    agent.expect("first");
+    eventually("the host has the new login", || on_host(".claude.json") == "inside\n");
+    assert_eq!(on_host(".claude/.credentials.json"), "inside\n");
+    shop.outside("cd; echo outside > new; mv new .claude.json").ok();
+    agent.expect("outside");
+    agent.send("\n");
+    assert_eq!(agent.exit_code(), Some(0));
+    assert_eq!(on_host(".claude.json"), "last\n");
+    assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "last\n");
 }
 
 #[test]

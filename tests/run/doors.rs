@@ -4,69 +4,76 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use crate::as_both_users;
-use crate::common::{Ran, assert_no_secret, isolated, token};
+use crate::common::{Ran, Shop, assert_no_secret, isolated, token};
 use crate::harness::{Sandboxed, Talk};
 
 /// Connects to a Unix socket. A leading @ makes it an abstract one.
 const CONNECT: &str = r#"connect() { perl -MSocket -e '$_ = shift; s/^@/\0/; socket(S, AF_UNIX, SOCK_STREAM, 0);
     connect(S, pack("S", AF_UNIX) . $_) or die "$!\n"' "$1"; }"#;
 
-as_both_users! {
-    fn an_unlisted_variable_is_nowhere_to_be_found(shop) {
-        let _neighbour = shop.command("sleep").arg("200").env("NOBODY_LISTED_THIS", token()).spawn().unwrap().id();
-        let script = "env; cat /proc/*/environ /proc/*/cmdline || true";
-        assert!(shop.outside(script).ok().contains(&token()));
-        let seen = Ran::of(shop.sandbox(&[], script).env("NOBODY_LISTED_THIS", token()).env("TERM", "vt52")).ok();
-        assert_no_secret(&seen);
-        assert!(seen.contains("TERM=vt52") && !seen.contains("NOBODY_LISTED") && !seen.contains("sleep"), "{seen}");
-    }
+as_both_users!(
+    an_unlisted_variable_is_nowhere_to_be_found,
+    no_path_leads_to_the_real_project,
+    inherited_descriptors_stay_outside,
+    a_redirected_file_gives_no_more_than_its_descriptor,
+    the_command_has_no_privilege_and_the_root_is_read_only,
+    the_hosts_sockets_are_out_of_reach
+);
 
-    fn no_path_leads_to_the_real_project(shop) {
-        shop.outside("ln -s \"$PWD/.env\" ../link; ln -s ../shop/conf/prod/key inner").ok();
-        let script = r#"set +e; P=$PWD; cat README.md
-            cat "$P/.env" ../shop/.env ../link inner /../../"$P"/.env
-            for p in /proc/[0-9]*; do cat $p/root$P/.env $p/cwd/.env $p/fd/*/.env; done
-            cd /; umount -l "$P"; cat "$P/.env"
-            unshare -Urm sh -c 'umount -l "$0"; mount --bind "$0/.." /tmp; cat "$0/.env" /tmp/shop/.env' "$P"
-            cat "$P/README.md""#;
-        assert_eq!(shop.run(script).ok(), "# Shop\n# Shop\n");
-    }
+fn an_unlisted_variable_is_nowhere_to_be_found(shop: &mut Shop) {
+    let _neighbour = shop.command("sleep").arg("200").env("NOBODY_LISTED_THIS", token()).spawn().unwrap().id();
+    let script = "env; cat /proc/*/environ /proc/*/cmdline || true";
+    assert!(shop.outside(script).ok().contains(&token()));
+    let seen = Ran::of(shop.sandbox(&[], script).env("NOBODY_LISTED_THIS", token()).env("TERM", "vt52")).ok();
+    assert_no_secret(&seen);
+    assert!(seen.contains("TERM=vt52") && !seen.contains("NOBODY_LISTED") && !seen.contains("sleep"), "{seen}");
+}
 
-    fn inherited_descriptors_stay_outside(shop) {
-        let script = "exec 7<.env 8<.; veilfs run -- sh -c 'cat <&7; cat /dev/fd/8/.env; ls /dev/fd/'";
-        assert_eq!(shop.outside(script).ok(), "0\n1\n2\n3\n");
-        shop.outside("veilfs run -- true <.").fails_with("is a directory");
-    }
+fn no_path_leads_to_the_real_project(shop: &mut Shop) {
+    shop.outside("ln -s \"$PWD/.env\" ../link; ln -s ../shop/conf/prod/key inner").ok();
+    let script = r#"set +e; P=$PWD; cat README.md
+        cat "$P/.env" ../shop/.env ../link inner /../../"$P"/.env
+        for p in /proc/[0-9]*; do cat $p/root$P/.env $p/cwd/.env $p/fd/*/.env; done
+        cd /; umount -l "$P"; cat "$P/.env"
+        unshare -Urm sh -c 'umount -l "$0"; mount --bind "$0/.." /tmp; cat "$0/.env" /tmp/shop/.env' "$P"
+        cat "$P/README.md""#;
+    assert_eq!(shop.run(script).ok(), "# Shop\n# Shop\n");
+}
 
-    fn a_redirected_file_gives_no_more_than_its_descriptor(shop) {
-        shop.outside(&format!("echo {} > ../out; echo input > ../in", token())).ok();
-        let inner = "cat /dev/stdin >&2; echo more >> /dev/stdout; cat /dev/fd/5 5>&1 >&2; echo x > /dev/stdin; true";
-        let ran = shop.outside(&format!("veilfs run -q -- sh -c '{inner}' < ../in >> ../out; cat ../in; tail -1 ../out"));
-        assert_no_secret(&ran.err);
-        assert!(ran.err.starts_with("input\n"), "{ran}");
-        assert_eq!(ran.ok(), "input\nmore\n");
-    }
+fn inherited_descriptors_stay_outside(shop: &mut Shop) {
+    let script = "exec 7<.env 8<.; veilfs run -- sh -c 'cat <&7; cat /dev/fd/8/.env; ls /dev/fd/'";
+    assert_eq!(shop.outside(script).ok(), "0\n1\n2\n3\n");
+    shop.outside("veilfs run -- true <.").fails_with("is a directory");
+}
 
-    fn the_command_has_no_privilege_and_the_root_is_read_only(shop) {
-        let status = shop.run("grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2").ok();
-        assert_eq!(status, format!("{0}\n{0}\n{0}\n1\n2\n", "0".repeat(16)));
-        let script = r#"for p in / /usr /usr/bin /etc /etc/passwd /dev /run/veilfs/bin/veilfs /proc/sys/kernel/core_pattern; do
-                test -e $p; if test -w $p; then echo $p; fi
-            done
-            for p in /etc/shadow /dev/fuse /dev/kmsg /var/log /run/docker.sock; do if test -e $p; then echo $p; fi; done"#;
-        assert_eq!(shop.run(script).ok(), "");
-    }
+fn a_redirected_file_gives_no_more_than_its_descriptor(shop: &mut Shop) {
+    shop.outside(&format!("echo {} > ../out; echo input > ../in", token())).ok();
+    let inner = "cat /dev/stdin >&2; echo more >> /dev/stdout; cat /dev/fd/5 5>&1 >&2; echo x > /dev/stdin; true";
+    let ran = shop.outside(&format!("veilfs run -q -- sh -c '{inner}' < ../in >> ../out; cat ../in; tail -1 ../out"));
+    assert_no_secret(&ran.err);
+    assert!(ran.err.starts_with("input\n"), "{ran}");
+    assert_eq!(ran.ok(), "input\nmore\n");
+}
 
-    fn the_hosts_sockets_are_out_of_reach(shop) {
-        let _abstract = UnixListener::bind_addr(&SocketAddr::from_abstract_name("display").unwrap()).unwrap();
-        let path = shop.dir.join("agent.sock");
-        let _named = UnixListener::bind(&path).unwrap();
-        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
-        for (socket, reason) in [("@display", "not permitted"), (path.to_str().unwrap(), "No such file")] {
-            let script = format!("{CONNECT}; connect {socket}");
-            shop.outside(&script).ok();
-            shop.run(&script).fails_with(reason);
-        }
+fn the_command_has_no_privilege_and_the_root_is_read_only(shop: &mut Shop) {
+    let status = shop.run("grep -E '^(Cap(Prm|Eff|Bnd)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2").ok();
+    assert_eq!(status, format!("{0}\n{0}\n{0}\n1\n2\n", "0".repeat(16)));
+    let script = r#"for p in / /usr /usr/bin /etc /etc/passwd /dev /run/veilfs/bin/veilfs /proc/sys/kernel/core_pattern; do
+            test -e $p; if test -w $p; then echo $p; fi
+        done
+        for p in /etc/shadow /dev/fuse /dev/kmsg /var/log /run/docker.sock; do if test -e $p; then echo $p; fi; done"#;
+    assert_eq!(shop.run(script).ok(), "");
+}
+
+fn the_hosts_sockets_are_out_of_reach(shop: &mut Shop) {
+    let _abstract = UnixListener::bind_addr(&SocketAddr::from_abstract_name("display").unwrap()).unwrap();
+    let path = shop.dir.join("agent.sock");
+    let _named = UnixListener::bind(&path).unwrap();
+    std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o666)).unwrap();
+    for (socket, reason) in [("@display", "not permitted"), (path.to_str().unwrap(), "No such file")] {
+        let script = format!("{CONNECT}; connect {socket}");
+        shop.outside(&script).ok();
+        shop.run(&script).fails_with(reason);
     }
 }
 

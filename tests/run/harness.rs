@@ -14,23 +14,19 @@ use rustix::termios::Winsize;
 
 use crate::common::{Ran, Shop, eventually, isolated};
 
-/// Runs `test` as the user who started the tests, and again, on a new fixture, as an ordinary user.
+/// Runs each story as the user who started the tests, and again, on a new fixture, as an ordinary user.
 #[macro_export]
 macro_rules! as_both_users {
-    ($(fn $name:ident($shop:ident) $body:block)*) => {$(
+    ($($name:ident),* $(,)?) => {$(
         mod $name {
-            use super::*;
-
-            fn story($shop: &mut $crate::common::Shop) $body
-
             #[test]
             fn as_root() {
-                $crate::common::isolated(story);
+                $crate::common::isolated(super::$name);
             }
 
             #[test]
             fn as_ordinary_user() {
-                $crate::harness::as_ordinary_user(story);
+                $crate::harness::as_ordinary_user(super::$name);
             }
         }
     )*};

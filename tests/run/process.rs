@@ -3,52 +3,56 @@
 use rustix::process::Signal;
 
 use crate::as_both_users;
-use crate::common::isolated;
+use crate::common::{Shop, isolated};
 use crate::harness::{Sandboxed, Talk, expect_nothing_left};
 
-as_both_users! {
-    fn pipes_and_exit_codes_pass_through(shop) {
-        let ran = shop.outside("echo in | veilfs run -q -- sh -c 'cat; echo err >&2; exit 7'");
-        assert_eq!((ran.code, ran.out.as_str(), ran.err.as_str()), (7, "in\n", "err\n"));
-        assert_eq!(shop.run("kill -TERM $$").code, 143);
-        assert_eq!(shop.outside("veilfs run -- yes | head -1; echo ${PIPESTATUS[0]}").ok(), "y\n141\n");
-        assert_eq!(shop.veilfs(&["run", "no-such-program"]).fails_with("[sandbox] read").code, 127);
-        assert_eq!(shop.veilfs(&["run", "./README.md"]).code, 126);
-    }
+as_both_users!(
+    pipes_and_exit_codes_pass_through,
+    nothing_is_left_after_an_exit_or_a_kill,
+    the_terminal_resizes_interrupts_and_suspends
+);
 
-    fn nothing_is_left_after_an_exit_or_a_kill(shop) {
-        let busy = "setsid sleep 200 & while :; do cat app.yml > copy; done & echo up";
-        shop.run(busy).ok();
+fn pipes_and_exit_codes_pass_through(shop: &mut Shop) {
+    let ran = shop.outside("echo in | veilfs run -q -- sh -c 'cat; echo err >&2; exit 7'");
+    assert_eq!((ran.code, ran.out.as_str(), ran.err.as_str()), (7, "in\n", "err\n"));
+    assert_eq!(shop.run("kill -TERM $$").code, 143);
+    assert_eq!(shop.outside("veilfs run -- yes | head -1; echo ${PIPESTATUS[0]}").ok(), "y\n141\n");
+    assert_eq!(shop.veilfs(&["run", "no-such-program"]).fails_with("[sandbox] read").code, 127);
+    assert_eq!(shop.veilfs(&["run", "./README.md"]).code, 126);
+}
+
+fn nothing_is_left_after_an_exit_or_a_kill(shop: &mut Shop) {
+    let busy = "setsid sleep 200 & while :; do cat app.yml > copy; done & echo up";
+    shop.run(busy).ok();
+    expect_nothing_left();
+    for kill in [Talk::signal, Talk::signal_group] {
+        let mut agent = Talk::piped(shop.sandbox(&["-q"], &format!("{busy}; wait")));
+        agent.expect("up");
+        kill(&agent, Signal::KILL);
+        assert_eq!(agent.exit_code(), None);
         expect_nothing_left();
-        for kill in [Talk::signal, Talk::signal_group] {
-            let mut agent = Talk::piped(shop.sandbox(&["-q"], &format!("{busy}; wait")));
-            agent.expect("up");
-            kill(&agent, Signal::KILL);
-            assert_eq!(agent.exit_code(), None);
-            expect_nothing_left();
-        }
     }
+}
 
-    fn the_terminal_resizes_interrupts_and_suspends(shop) {
-        let script = r#"$| = 1; $SIG{WINCH} = sub { print `stty size` }; $SIG{INT} = sub { print "interrupt ", ++$n, "\n" };
-            $SIG{TSTP} = sub { print `cat README.md`; kill STOP => $$ }; print `tty; stty size`;
-            while (1) { $_ = <STDIN>; exit 3 if /quit/; print "got $n $_" if $_ }"#;
-        shop.write("agent.pl", script);
-        let mut shell = Talk::shell(shop);
-        shell.send("veilfs run -q -- perl agent.pl\n");
-        shell.expect("/dev/console\r\n24 80");
-        shell.resize(30, 100);
-        shell.expect("30 100");
-        shell.send("\x03");
-        shell.expect("interrupt 1");
-        shell.send("\x1a");
-        shell.expect("# Shop");
-        shell.expect("Stopped");
-        shell.send("fg; echo status $?\nhello\n");
-        shell.expect("got 1 hello");
-        shell.send("quit\n");
-        shell.expect("status 3");
-    }
+fn the_terminal_resizes_interrupts_and_suspends(shop: &mut Shop) {
+    let script = r#"$| = 1; $SIG{WINCH} = sub { print `stty size` }; $SIG{INT} = sub { print "interrupt ", ++$n, "\n" };
+        $SIG{TSTP} = sub { print `cat README.md`; kill STOP => $$ }; print `tty; stty size`;
+        while (1) { $_ = <STDIN>; exit 3 if /quit/; print "got $n $_" if $_ }"#;
+    shop.write("agent.pl", script);
+    let mut shell = Talk::shell(shop);
+    shell.send("veilfs run -q -- perl agent.pl\n");
+    shell.expect("/dev/console\r\n24 80");
+    shell.resize(30, 100);
+    shell.expect("30 100");
+    shell.send("\x03");
+    shell.expect("interrupt 1");
+    shell.send("\x1a");
+    shell.expect("# Shop");
+    shell.expect("Stopped");
+    shell.send("fg; echo status $?\nhello\n");
+    shell.expect("got 1 hello");
+    shell.send("quit\n");
+    shell.expect("status 3");
 }
 
 #[test]

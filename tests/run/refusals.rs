@@ -53,7 +53,7 @@ fn only_the_policy_can_do_without_landlock() {
         assert_refused(shop, "abstract sockets");
         shop.configure("[sandbox]\noptional = ['landlock', 'socket-scope']");
         let ran = shop.veilfs(&["run", "sh", "-c", "cd /; unshare -Urm umount -l \"$OLDPWD\"; cat \"$OLDPWD/.env\""]);
-        assert!(ran.err.contains("the host's abstract sockets; no Landlock"), "{ran}");
+        assert!(ran.err.contains("the host's abstract sockets are open; no Landlock"), "{ran}");
         assert_eq!(ran.ok(), "");
     });
 }

@@ -3,32 +3,32 @@
 use std::fs;
 
 use crate::as_both_users;
-use crate::common::{Ran, assert_no_secret, isolated, token};
+use crate::common::{Ran, Shop, assert_no_secret, isolated, token};
 use crate::harness::Sandboxed;
 
-as_both_users! {
-    fn the_policy_widens_the_sandbox(shop) {
-        shop.outside("mkdir ../docs ~/cache; echo manual > ../docs/a").ok();
-        shop.configure("[sandbox]\nread = ['../docs', '~/absent']\nwrite = ['~/cache']\nenv = ['MY_FLAG', 'APP_*']");
-        let mut command = shop.sandbox(&[], "cat ../docs/a; echo $MY_FLAG $APP_A $MY_FLAGS > ~/cache/b; touch ../docs/c");
-        let ran = Ran::of(command.env("MY_FLAG", "1").env("APP_A", "2").env("MY_FLAGS", "3"));
-        assert_eq!(ran.fails_with("Read-only").fails_with("not sharing ~/absent").out, "manual\n");
-        assert_eq!(fs::read_to_string(shop.home.join("cache/b")).unwrap(), "1 2\n");
-    }
+as_both_users!(the_policy_widens_the_sandbox, sharing_everything_around_still_hides_the_project_and_veilfs);
 
-    fn sharing_everything_around_still_hides_the_project_and_veilfs(shop) {
-        shop.write_home(".ssh/id_ed25519", &token());
-        shop.write_home(".codex/auth.json", &token());
-        shop.write_home("notes", "shared\n");
-        shop.configure("# own-words\n[sandbox]\nwrite = ['..', '~']");
-        shop.outside("mkdir ../logs; (echo '# own-words'; cat veilfs.toml) > ../policy.toml").ok();
-        let script = r#"set +e; cat .env ~/notes; grep -rE 'ghp_[[:alnum:]]{36}|sk_live_|own-[w]ords' .. --exclude=veilfs --exclude=app.yml
-            find ~/.local/state/veilfs ~/.config/veilfs ../logs -mindepth 1
-            for dir in ~/.config ~/.config/veilfs ~/.local ~/.local/state ../logs ../shop; do mv $dir $dir.moved && echo $dir; done
-            touch ~/.config/veilfs/x && echo config; echo x > ../policy.toml && echo policy; true"#;
-        let flags = ["--audit-log", "../logs/audit.jsonl", "--policy", "../policy.toml"];
-        assert_eq!(Ran::of(&mut shop.sandbox(&flags, script)).ok(), "shared\n");
-    }
+fn the_policy_widens_the_sandbox(shop: &mut Shop) {
+    shop.outside("mkdir ../docs ~/cache; echo manual > ../docs/a").ok();
+    shop.configure("[sandbox]\nread = ['../docs', '~/absent']\nwrite = ['~/cache']\nenv = ['MY_FLAG', 'APP_*']");
+    let mut command = shop.sandbox(&[], "cat ../docs/a; echo $MY_FLAG $APP_A $MY_FLAGS > ~/cache/b; touch ../docs/c");
+    let ran = Ran::of(command.env("MY_FLAG", "1").env("APP_A", "2").env("MY_FLAGS", "3"));
+    assert_eq!(ran.fails_with("Read-only").fails_with("not sharing ~/absent").out, "manual\n");
+    assert_eq!(fs::read_to_string(shop.home.join("cache/b")).unwrap(), "1 2\n");
+}
+
+fn sharing_everything_around_still_hides_the_project_and_veilfs(shop: &mut Shop) {
+    shop.write_home(".ssh/id_ed25519", &token());
+    shop.write_home(".codex/auth.json", &token());
+    shop.write_home("notes", "shared\n");
+    shop.configure("# own-words\n[sandbox]\nwrite = ['..', '~']");
+    shop.outside("mkdir ../logs; (echo '# own-words'; cat veilfs.toml) > ../policy.toml").ok();
+    let script = r#"set +e; cat .env ~/notes; grep -rE 'ghp_[[:alnum:]]{36}|sk_live_|own-[w]ords' .. --exclude=veilfs --exclude=app.yml
+        find ~/.local/state/veilfs ~/.config/veilfs ../logs -mindepth 1
+        for dir in ~/.config ~/.config/veilfs ~/.local ~/.local/state ../logs ../shop; do mv $dir $dir.moved && echo $dir; done
+        touch ~/.config/veilfs/x && echo config; echo x > ../policy.toml && echo policy; true"#;
+    let flags = ["--audit-log", "../logs/audit.jsonl", "--policy", "../policy.toml"];
+    assert_eq!(Ran::of(&mut shop.sandbox(&flags, script)).ok(), "shared\n");
 }
 
 #[test]

@@ -3,39 +3,39 @@
 use std::fs;
 
 use crate::as_both_users;
-use crate::common::{Ran, app_yml, assert_no_secret, isolated};
+use crate::common::{Ran, Shop, app_yml, assert_no_secret, isolated};
 use crate::harness::{Sandboxed, Talk, processes};
 
-as_both_users! {
-    fn the_view_is_at_the_projects_own_path(shop) {
-        let seen = shop.run("pwd; id -u; cat .env app.yml; ls conf; echo new > made; sed -i s/3000/4000/ app.yml").ok();
-        assert_no_secret(&seen);
-        let expected = format!("{}\n{}# the shop's", shop.real.display(), shop.outside("id -u").ok());
-        assert!(seen.starts_with(&expected) && seen.ends_with("port: 3000\ndev.txt\n"), "{seen}");
-        assert_eq!(shop.read_real("made"), "new\n");
-        assert_eq!(shop.read_real("app.yml"), app_yml().replace("3000", "4000"));
-    }
+as_both_users!(the_view_is_at_the_projects_own_path, git_status_shows_no_phantom_file, the_home_is_private_and_lasts);
 
-    fn git_status_shows_no_phantom_file(shop) {
-        shop.write_home(".config/git/ignore", "*.scratch\n");
-        shop.commit_all();
-        shop.outside("touch mine.scratch").ok();
-        let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], "git status --short; echo listed; read"));
-        agent.expect("listed");
-        assert_eq!(agent.transcript(), "listed\n");
-        assert_eq!(shop.outside("git status --short").ok(), "");
-        agent.send("\n");
-        assert_eq!(agent.exit_code(), Some(0));
-        assert_eq!(shop.outside("git status --short").ok(), "");
-    }
+fn the_view_is_at_the_projects_own_path(shop: &mut Shop) {
+    let seen = shop.run("pwd; id -u; cat .env app.yml; ls conf; echo new > made; sed -i s/3000/4000/ app.yml").ok();
+    assert_no_secret(&seen);
+    let expected = format!("{}\n{}# the shop's", shop.real.display(), shop.outside("id -u").ok());
+    assert!(seen.starts_with(&expected) && seen.ends_with("port: 3000\ndev.txt\n"), "{seen}");
+    assert_eq!(shop.read_real("made"), "new\n");
+    assert_eq!(shop.read_real("app.yml"), app_yml().replace("3000", "4000"));
+}
 
-    fn the_home_is_private_and_lasts(shop) {
-        shop.write_home("notes", "mine");
-        shop.run("test ! -e ~/notes; echo kept > ~/memo; echo gone > /tmp/memo").ok();
-        assert_eq!(shop.run("cat ~/memo; test ! -e /tmp/memo").ok(), "kept\n");
-        assert!(!shop.home.join("memo").exists());
-        shop.outside("mkdir ../other; cd ../other; veilfs run -- test ! -e ~/memo").ok();
-    }
+fn git_status_shows_no_phantom_file(shop: &mut Shop) {
+    shop.write_home(".config/git/ignore", "*.scratch\n");
+    shop.commit_all();
+    shop.outside("touch mine.scratch").ok();
+    let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], "git status --short; echo listed; read"));
+    agent.expect("listed");
+    assert_eq!(agent.transcript(), "listed\n");
+    assert_eq!(shop.outside("git status --short").ok(), "");
+    agent.send("\n");
+    assert_eq!(agent.exit_code(), Some(0));
+    assert_eq!(shop.outside("git status --short").ok(), "");
+}
+
+fn the_home_is_private_and_lasts(shop: &mut Shop) {
+    shop.write_home("notes", "mine");
+    shop.run("test ! -e ~/notes; echo kept > ~/memo; echo gone > /tmp/memo").ok();
+    assert_eq!(shop.run("cat ~/memo; test ! -e /tmp/memo").ok(), "kept\n");
+    assert!(!shop.home.join("memo").exists());
+    shop.outside("mkdir ../other; cd ../other; veilfs run -- test ! -e ~/memo").ok();
 }
 
 #[test]
@@ -75,9 +75,12 @@ fn the_summaries_say_what_is_open_and_what_happened() {
         let mut command = shop.sandbox(&["--agent", "codex"], "cat .env; ! cat conf/prod/key; echo N=1 > .env");
         let ran = Ran::of(command.env("OPENAI_API_KEY", "fake-login"));
         assert_eq!((ran.code, ran.out.as_str()), (0, ""), "{ran}");
-        for part in
-            ["the whole network; any command; write ~/.codex; variables OPENAI_API_KEY", "1 hidden", "veilfs review"]
-        {
+        for part in [
+            "the whole network is open; any command may run",
+            "write ~/.codex; variables OPENAI_API_KEY",
+            "1 hidden",
+            "veilfs review",
+        ] {
             assert!(ran.err.contains(part), "{part}: {ran}");
         }
         assert!(!ran.err.contains("fake-login"));

@@ -18,32 +18,35 @@ fn define_with_vault(shop: &Shop, value: &str, script: &str) {
     ));
 }
 
-as_both_users! {
-    fn the_task_has_the_key_and_the_agent_does_not(shop) {
-        define(shop, &format!("{}; cat .env; env; echo $STRIPE_KEY >&2", prove("STRIPE_KEY")), "");
-        for ran in [shop.run("veilfs task job; printenv; cat .env"), shop.veilfs(&["task", "job"])] {
-            assert_no_secret(ran.to_string());
-            assert!(ran.ok().starts_with(&digest(shop, &env_key())));
-        }
-        shop.expect_event("alert", "job");
-    }
+as_both_users!(the_task_has_the_key_and_the_agent_does_not, a_running_task_is_out_of_the_agents_sight);
 
-    fn a_running_task_is_out_of_the_agents_sight(shop) {
-        define(shop, "echo x > ~/memo; echo x > /tmp/memo; echo up; exec sleep 200", "");
-        let script = "veilfs task job & read; cat /proc/*/{environ,cmdline} || true; test ! -e ~/memo -a ! -e /tmp/memo; echo looked; read";
-        let mut agent = Talk::piped(shop.sandbox(&["-q"], &script.replace("& read;", "</dev/null & read;")));
-        agent.expect("up");
-        agent.send("\n");
-        agent.expect("looked");
-        assert_no_secret(agent.transcript());
-        assert!(!agent.transcript().contains("sleep\x00200"));
-
-        // On the host, it is in no command line, in no environment but the task's, and in no file.
-        let holds = |pid: u32, file| std::fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&env_key()));
-        let holders = processes().into_iter().filter(|(pid, _)| holds(*pid, "environ") || holds(*pid, "cmdline"));
-        assert_eq!(holders.map(|(_, line)| line).collect::<Vec<_>>(), ["sleep 200 "]);
-        assert_eq!(shop.outside(&format!("grep -rl {} ~ || true", env_key())).ok(), "");
+fn the_task_has_the_key_and_the_agent_does_not(shop: &mut Shop) {
+    define(shop, &format!("{}; cat .env; env; echo $STRIPE_KEY >&2", prove("STRIPE_KEY")), "");
+    for ran in [shop.run("veilfs task job; printenv; cat .env"), shop.veilfs(&["task", "job"])] {
+        assert_no_secret(ran.to_string());
+        assert!(ran.ok().starts_with(&digest(shop, &env_key())));
     }
+    shop.expect_event("alert", "job");
+}
+
+fn a_running_task_is_out_of_the_agents_sight(shop: &mut Shop) {
+    define(shop, "echo x > ~/memo; echo x > /tmp/memo; echo up; exec sleep 200", "");
+    let script = "veilfs task job </dev/null & read; cat /proc/*/{environ,cmdline} || true; test ! -e ~/memo -a ! -e /tmp/memo; echo looked; read";
+    let mut agent = Talk::piped(shop.sandbox(&["-q"], script));
+    agent.expect("up");
+    agent.send("\n");
+    agent.expect("looked");
+    assert_no_secret(agent.transcript());
+    assert!(!agent.transcript().contains("sleep\x00200"));
+
+    // On the host, it is in no command line, in no environment but the task's, and in no file.
+    let holds = |pid: u32, file| {
+        std::fs::read(format!("/proc/{pid}/{file}"))
+            .is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&env_key()))
+    };
+    let holders = processes().into_iter().filter(|(pid, _)| holds(*pid, "environ") || holds(*pid, "cmdline"));
+    assert_eq!(holders.map(|(_, line)| line).collect::<Vec<_>>(), ["sleep 200 "]);
+    assert_eq!(shop.outside(&format!("grep -rl {} ~ || true", env_key())).ok(), "");
 }
 
 #[test]
@@ -66,7 +69,9 @@ fn encodings_are_masked() {
 fn a_key_printed_in_halves_is_masked_with_one_alert() {
     isolated(|shop| {
         define(shop, "printf %s \"key ${STRIPE_KEY:0:22}\"; sleep 0.2; echo \"${STRIPE_KEY:22} end\"", "");
-        let piped = shop.run("veilfs task job").ok();
+        let ran = shop.veilfs(&["run", "veilfs", "task", "job"]);
+        assert!(ran.err.contains("1 secret masked in the output of tasks"), "{ran}");
+        let piped = ran.ok();
         assert_eq!(alerts(shop), 1);
         let mut shell = Talk::shell(shop);
         shell.send("veilfs run -q -- veilfs task job\n");

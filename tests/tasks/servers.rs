@@ -22,11 +22,11 @@ fn serve_and_ask(shop: &Shop, policy: &str) -> String {
     ran.ok()
 }
 
-as_both_users! {
-    fn a_dev_server_works_as_a_task_on_any_network(shop) {
-        for policy in ["", "hosts = []", "[network]\nallow = []"] {
-            assert_eq!(serve_and_ask(shop, policy), digest(shop, &env_key()).repeat(2), "{policy}");
-        }
+as_both_users!(a_dev_server_works_as_a_task_on_any_network);
+
+fn a_dev_server_works_as_a_task_on_any_network(shop: &mut Shop) {
+    for policy in ["", "hosts = []", "[network]\nallow = []"] {
+        assert_eq!(serve_and_ask(shop, policy), digest(shop, &env_key()).repeat(2), "{policy}");
     }
 }
 
