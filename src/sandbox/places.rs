@@ -1,13 +1,13 @@
 //! Finds the host's paths that a policy names, and the other names by which a path can be reached.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
 use crate::policy::sandbox::Place;
 use crate::state;
+use crate::text::mount_table_path;
 
 const MAX_LINKS: usize = 40;
 
@@ -130,7 +130,8 @@ impl MountTable {
         let table = std::fs::read("/proc/self/mountinfo").context(|| "cannot read /proc/self/mountinfo")?;
         let mounts = table.split(|&byte| byte == b'\n').filter_map(|line| {
             let mut fields = line.split(|&byte| byte == b' ').skip(2);
-            let (device, root, at) = (fields.next()?.into(), unescape(fields.next()?), unescape(fields.next()?));
+            let (device, root, at) =
+                (fields.next()?.into(), mount_table_path(fields.next()?), mount_table_path(fields.next()?));
             Some(HostMount { device, root, at })
         });
         Ok(Self(mounts.collect()))
@@ -152,16 +153,4 @@ impl MountTable {
         });
         aliases.filter(|alias| !alias.starts_with(path)).collect()
     }
-}
-
-/// mountinfo writes a space, a tab, a line break and a backslash as three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut parts = field.split(|&byte| byte == b'\\');
-    let mut bytes = parts.next().unwrap_or_default().to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at(part.len().min(3));
-        bytes.extend(OsStr::from_bytes(digits).to_str().and_then(|digits| u8::from_str_radix(digits, 8).ok()));
-        bytes.extend(rest);
-    }
-    OsString::from_vec(bytes).into()
 }
