@@ -23,10 +23,14 @@ pub(super) enum Meaning {
 /// Before `key` or `token`, these make it a credential.
 const ISSUED: &str = "api access secret private priv auth master encryption signing license licence account app \
     application admin service shared preshared subscription consumer deploy bot refresh bearer session security webhook";
-/// Before `key`, `token` or `secret`, these say that it is none.
-const HARMLESS: &str = "public pub publishable site primary foreign cache sort partition row object idempotency index \
-    lookup map group hot short translation message storage bucket project gpg pgp host kms next page prev continuation \
-    pagination sync csrf xsrf cancel cancellation existing pull tls has is use no request change action socket websocket";
+/// Before `key` or `token`, these say that it is none.
+const HARMLESS: &str = "pub site foreign cache sort partition row object idempotency index lookup hot short translation \
+    message gpg pgp host kms next page prev continuation pagination sync csrf xsrf cancel cancellation request change \
+    action socket websocket";
+/// Before `key`, these mostly name an entry in a table, but a cloud's access keys too.
+const AMBIGUOUS: &str = "primary map group storage bucket project";
+/// Before `secret`, these name a secret that is kept elsewhere, or ask about one.
+const NAMING: &str = "existing pull tls has is use no";
 /// Before `pass`, these make it a round of work.
 const ROUNDS: &str = "render first second multi single low high proxy fastcgi uwsgi by compiler must should all test";
 /// After the telling word, these leave its meaning as it is.
@@ -55,14 +59,14 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
         return (!listed(ROUNDS, before)).then_some(Meaning::Password);
     }
     if let Some(before) = stem("secret") {
-        return (!listed(HARMLESS, before)).then_some(Meaning::Password);
+        return (!listed(NAMING, before)).then_some(Meaning::Password);
     }
     if let Some(before) = stem("key").or_else(|| stem("token")) {
         return match before {
             _ if listed(HARMLESS, before) || listed("monkey turkey donkey hockey", word) => None,
             _ if listed("secret", before) => Some(Meaning::Password),
             _ if listed(ISSUED, before) => Some(Meaning::Credential),
-            b"" if stem("key").is_some() => Some(Meaning::Key),
+            _ if stem("key").is_some() && (before.is_empty() || listed(AMBIGUOUS, before)) => Some(Meaning::Key),
             _ => Some(Meaning::Token),
         };
     }

@@ -153,8 +153,14 @@ impl<'a> Setting<'a> {
             let len = run(rest, |byte| byte >= b' ' && !b";\"'`<".contains(&byte));
             return Some((len, if bar == Bar::Random { Bar::Unusual } else { bar }));
         }
+        // In minified code, neither `&` nor the count of quotes proves that the name is in a string.
+        let is_text = |len: usize| {
+            let word = rest[..len].trim_end_with(|c| ",;.=".contains(c));
+            syntax != Syntax::Source || word.find_byteset(b"(),;[]{}=?").is_none() && !word.starts_with(b"_0x")
+        };
         if self.in_query() {
-            return Some((assignment::word_len(rest, b"&\"'`<>#),"), bar));
+            let len = assignment::word_len(rest, b"&\"'`<>#),");
+            return (is_text(len) && !self.before.ends_with(b"&&")).then_some((len, bar));
         }
         if self.before.ends_with(b"${") {
             return (!rest.starts_with(b"?")).then(|| (run(rest, |byte| byte >= b' ' && byte != b'}'), bar));
@@ -221,7 +227,7 @@ impl<'a> Setting<'a> {
             _ if plain => Bar::Random,
             _ => Bar::Unusual,
         };
-        Some((word.len(), bar))
+        is_text(word.len()).then_some((word.len(), bar))
     }
 }
 

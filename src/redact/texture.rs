@@ -206,7 +206,8 @@ pub(super) fn bits(text: &[u8]) -> usize {
     let mut total = 0;
     for piece in pieces(text) {
         let fresh = 1 + piece.windows(2).filter(|pair| pair[0].abs_diff(pair[1]) > 1).count();
-        total += match piece[0] {
+        // One bit for where the piece ends.
+        total += 1 + match piece[0] {
             _ if piece.len() > 2 && seen.contains(&piece) => 1,
             _ if is_word(piece) => (2 * piece.len()).min(4 + piece.len()),
             b'0'..=b'9' => 3 * fresh,

@@ -57,7 +57,10 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     }
     let setting = matches!(syntax, Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command);
     let plain = password.iter().all(|&byte| byte.is_ascii_lowercase());
-    let sample = inert::is_toy(password) || syntax != Syntax::Text && plain && is_reserved_host(host);
+    let sample = match syntax {
+        Syntax::Text => inert::is_toy(password) && is_reserved_host(host),
+        _ => inert::is_toy(password) || plain && is_reserved_host(host),
+    };
     let inert = inert::is_reference(password) || inert::is_stand_in(password) || !setting && sample;
     let start = at + user.len() + 1;
     (!inert).then_some(start..start + password.len())

@@ -19,6 +19,7 @@ fn passwords_in_yaml_ini_and_properties() {
         ("a.ini", "[db]\npassword = «p@ss;word» ; note\n"),
         ("a.properties", "spring.datasource.password=«john.doe»\njwt.secret: «keyboardcat»\n"),
         (".npmrc", "//registry.example/:_authToken=«{uuid:36}»\n_auth=«{b64text:24}»\n"),
+        ("a.yml", "storage_key: «{b64:86}==»\nproject_secret: «hunter22»\nprimary_key: id\ncache_key: {hex:40}\n"),
         ("redis.conf", "requirepass «swordfish»\n"),
         ("wg0.conf", "PrivateKey = «{b64:43}=»\nPublicKey = {b64:43}=\n"),
     ]);
@@ -96,6 +97,7 @@ fn code_stays_but_for_random_strings() {
             "const password = a1B2c3D4e5F6g7H8, keyStr = 'ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123'",
         ),
         ("a.js", "log('password: ' + password + '!'); x = {key: '{uuid:36}', public_key: '{b62:40}'}"),
+        ("a.min.js", "r=/\"/;e.password=t[0]&&n1!=2,a&&token=_0x3f2a1b9c4d5e6f7a;c?secret=a1+b2*c3:d4(e5)"),
         ("a.py", "API_KEY = os.getenv(\"API_KEY\", \"«{b62:32}»\")\npassword: str = 'S3cr' + 'x'\n"),
         ("a.rs", "const TOKEN: &str = \"«{hex:40}»\";\nlet secret = Secret::new(\"«{b62:24}»\");"),
         ("a.go", "var authToken string = `«{b62:24}»`\ndbPassword := \"«Tr0ub4dor&3»\""),
