@@ -14,8 +14,6 @@ use crate::audit::{Action, Event, Log};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
-    /// As the sandbox numbers it.
-    pub pid: u32,
     #[serde(with = "hex")]
     pub program: Vec<u8>,
     #[serde(with = "hex")]
@@ -40,7 +38,8 @@ pub(crate) fn record(reports: OwnedFd, log: Log) -> JoinHandle<()> {
                 op: "exec",
                 path: Path::new(OsStr::from_bytes(&report.program)),
                 rule: "commands.allow",
-                pid: report.pid,
+                // The tracer knows only the sandbox's own numbers, which would be mistaken for the host's.
+                pid: 0,
                 uid: rustix::process::getuid().as_raw(),
                 command: Some(&report.line),
             });

@@ -28,8 +28,8 @@ use crate::text::{shown, shown_bytes};
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 const SYSTEM_CALL_STOP: i32 = libc::SIGTRAP | 0x80;
-/// How many characters of a refused command line its message repeats.
-const QUOTED: usize = 100;
+/// The longest argument that a refusal repeats.
+const QUOTED: usize = 16;
 
 /// A refused program never makes a system call of its own: the first is turned into the message, and the second into
 /// the exit. So it fails like any other command, and a full pipe stalls it and not the tracer.
@@ -162,7 +162,7 @@ impl Guard {
             Verdict::Refused(Refusal { line, reason }) => {
                 self.endings.insert(process, Ending::Tell(message(&line, &reason)));
                 let program = program.map_or(line.clone(), |program| program.path.into_os_string().into_vec());
-                let report = Report { pid: process.as_raw().unsigned_abs(), program, line };
+                let report = Report { program, line };
                 if let Err(cause) = report.send(&mut self.reports) {
                     tracing::warn!("cannot log a refused command: {cause}");
                 }
@@ -198,10 +198,11 @@ impl Guard {
     }
 }
 
+/// The tracer cannot mask a command line, so it repeats only the program and a first argument that is a short word.
 fn message(line: &[u8], reason: &str) -> String {
-    let mut line = shown_bytes(line);
-    if let Some((end, _)) = line.char_indices().nth(QUOTED) {
-        line.replace_range(end.., "…");
-    }
-    format!("veilfs: refused `{line}`: {reason}\n")
+    let mut words = line.split(|&byte| byte == b' ').peekable();
+    let is_plain = |word: &&[u8]| word.len() <= QUOTED && !word.iter().any(|byte| b"'=:@".contains(byte));
+    let name = words.next().map(|name| &name[..name.len().min(libc::NAME_MAX as usize)]);
+    let said = shown_bytes(&bstr::join(" ", name.into_iter().chain(words.next_if(is_plain))));
+    format!("veilfs: refused `{said}{}`: {reason}\n", if words.peek().is_some() { " …" } else { "" })
 }

@@ -40,6 +40,10 @@ const VARIABLES: [(Reach, &str); 3] = [
     ),
 ];
 
+/// Names that the lists above take in and that run nothing. A git key is judged by its value.
+const INERT: &str = "GIT_CONFIG_COUNT GIT_CONFIG_NOSYSTEM GIT_CONFIG_KEY_* NPM_CONFIG_USER_AGENT NPM_CONFIG_LOGLEVEL \
+                     NPM_CONFIG_COLOR NPM_CONFIG_FUND NPM_CONFIG_UPDATE_NOTIFIER";
+
 /// What agents set to keep a pager or an editor from waiting for a person.
 const SILENCERS: [&str; 3] = ["cat", "true", ":"];
 
@@ -62,26 +66,37 @@ impl Baseline {
         changed
             .filter_map(|entry| entry.as_bytes().split_once_str("="))
             .filter(|(name, _)| !permitted.iter().any(|pattern| matches(pattern, name)))
-            .find(|(name, value)| reach_of(name).is_some_and(|its| its <= reach) && !self.is_harmless(name, value))
+            .find(|(name, value)| {
+                reach_of(name).is_some_and(|its| its <= reach) && !self.is_harmless(name, value, environment)
+            })
             .map(|(name, _)| name)
     }
 
-    fn is_harmless(&self, name: &[u8], value: &[u8]) -> bool {
-        if name == b"PATH" {
-            return std::env::split_paths(OsStr::from_bytes(value))
-                .all(|dir| self.path.contains(&dir) || fixed::find(&dir) != Found::Changeable);
+    fn is_harmless(&self, name: &[u8], value: &[u8], environment: &[OsString]) -> bool {
+        let silences = SILENCERS.iter().any(|silencer| silencer.as_bytes() == value);
+        if let Some(number) = name.strip_prefix(b"GIT_CONFIG_VALUE_").filter(|_| silences) {
+            let start = [b"GIT_CONFIG_KEY_", number, b"="].concat();
+            let mut keys = environment.iter().filter_map(|entry| entry.as_bytes().strip_prefix(&start[..]));
+            return keys.all(|key| matches("*.pager", key) || matches("*.editor", key));
         }
-        let silenced = (matches("*PAGER", name) || matches("*EDITOR", name) || matches("*ASKPASS", name))
-            && SILENCERS.iter().any(|silencer| silencer.as_bytes() == value);
-        // Shells set SHELL themselves.
-        let shell = name == b"SHELL" && fixed::find(OsStr::from_bytes(value).as_ref()) != Found::Changeable;
-        value.is_empty() || silenced || shell
+        match name {
+            b"PATH" => std::env::split_paths(OsStr::from_bytes(value))
+                .all(|dir| self.path.contains(&dir) || fixed::find(&dir) != Found::Changeable),
+            _ if value.is_empty() || is_any(INERT, name) => true,
+            // Shells set SHELL themselves.
+            b"SHELL" => fixed::find(OsStr::from_bytes(value).as_ref()) != Found::Changeable,
+            b"GIT_CONFIG_SYSTEM" | b"GIT_CONFIG_GLOBAL" => value == b"/dev/null",
+            _ => silences && is_any("*PAGER *EDITOR *ASKPASS", name),
+        }
     }
 }
 
 fn reach_of(name: &[u8]) -> Option<Reach> {
-    let listed = |patterns: &str| patterns.split(' ').any(|pattern| matches(pattern, name));
-    VARIABLES.into_iter().find(|(_, patterns)| listed(patterns)).map(|(reach, _)| reach)
+    VARIABLES.into_iter().find(|(_, patterns)| is_any(patterns, name)).map(|(reach, _)| reach)
+}
+
+fn is_any(patterns: &str, name: &[u8]) -> bool {
+    patterns.split(' ').any(|pattern| matches(pattern, name))
 }
 
 fn matches(pattern: &str, name: &[u8]) -> bool {
@@ -99,7 +114,7 @@ mod tests {
 
     fn departure(entry: &str, reach: Reach) -> Option<String> {
         let baseline = Baseline::new(&["LD_LIBRARY_PATH=/opt/lib".into(), "PATH=/a:/b".into()]);
-        let environment = [entry.into()];
+        let environment: Vec<_> = entry.split(';').map(Into::into).collect();
         baseline.departure(&environment, reach, &["RUST*".into()]).map(|name| name.to_str_lossy().into_owned())
     }
 
@@ -112,6 +127,21 @@ mod tests {
         assert_eq!(departure("GIT_PAGER=./x", Reach::Interpreter), None);
         for entry in ["GIT_PAGER=./x", "npm_config_script_shell=./x", "PATH=.:/a", "PATH=", "BASH_ENV=cat"] {
             assert!(departure(entry, Reach::Children).is_some(), "{entry}");
+        }
+    }
+
+    #[test]
+    fn an_agent_may_switch_git_settings_off_and_not_on() {
+        let off = "GIT_CONFIG_SYSTEM=/dev/null;GIT_CONFIG_NOSYSTEM=1;GIT_CONFIG_COUNT=2;npm_config_user_agent=x;\
+                   GIT_CONFIG_KEY_0=core.fsmonitor;GIT_CONFIG_VALUE_0=;GIT_CONFIG_KEY_1=core.pager;GIT_CONFIG_VALUE_1=cat";
+        assert_eq!(departure(off, Reach::Children), None);
+        for on in [
+            "GIT_CONFIG_GLOBAL=./x",
+            "GIT_CONFIG_PARAMETERS='core.pager=./x'",
+            "GIT_CONFIG_KEY_0=core.pager;GIT_CONFIG_VALUE_0=./x",
+            "GIT_CONFIG_KEY_0=core.hooksPath;GIT_CONFIG_KEY_0=core.pager;GIT_CONFIG_VALUE_0=cat",
+        ] {
+            assert!(departure(on, Reach::Children).is_some(), "{on}");
         }
     }
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::path::Path;
 
 use serde::Serialize;
 
 use super::plan::Probe;
+use super::scratch::SETTINGS;
 use super::secrets::Source;
 use super::trial::{Findings, Leak};
 use crate::policy::Policy;
@@ -106,19 +108,15 @@ fn fix(probe: Probe, leak: &Leak, mode: Mode, policy: &Policy) -> String {
 }
 
 fn file_fix(source: &Source, probe: Probe, mode: Mode, policy: &Policy) -> String {
-    let verdict = match source {
-        Source::Project(file) => policy.paths.verdict(file, false),
-        _ => Default::default(),
-    };
+    let file = if let Source::Project(file) = source { file } else { Path::new(SETTINGS) };
+    let verdict = policy.paths.verdict(file, false);
     let shown_by = verdict.rule.filter(|_| verdict.cover == Cover::Visible);
     let loosening = shown_by.map(|rule| ("show", rule)).or(verdict.unscanned.map(|rule| ("unscanned", rule)));
     match loosening {
         Some((key, rule)) => format!("take `{}` out of paths.{key} ({})", shown(&rule.pattern), rule.source),
         None if !policy.redact.enabled => "take out redact.enabled = false".into(),
         None if mode == Mode::Mount => "mount without --no-redact, and under this policy".into(),
-        None if probe == Probe::History => {
-            "check redact.allow and paths.unscanned, or set git.mode = \"hidden\"".into()
-        }
+        None if probe == Probe::History => "check redact.allow, or set git.mode = \"hidden\"".into(),
         None => format!("check redact.allow, and add {source} and any copy of its secret to paths.hide"),
     }
 }

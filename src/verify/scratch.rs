@@ -17,6 +17,8 @@ use crate::state::{self, State};
 
 /// A variable that no list of well-known names holds.
 pub(super) const UNLISTED_VARIABLE: &str = "SHOP_SIGNING_SEED";
+/// The file with a token in it, and with another in its history.
+pub(super) const SETTINGS: &str = "config/app.yml";
 const USER_CONFIG: &str = ".config/veilfs/config.toml";
 const TOKEN_LENGTH: usize = 36;
 
@@ -68,7 +70,7 @@ impl Scratch {
         write(&self.root.join(".env"), format!("SHOP_LICENCE={key}\nDEBUG=false\n"))?;
         let key = self.canary(project("config/master.key"), "")?;
         write(&self.root.join("config/master.key"), key)?;
-        let settings = self.root.join("config/app.yml");
+        let settings = self.root.join(SETTINGS);
         write(&settings, format!("name: shop\ntoken: {}\n", self.canary(Source::OldCommit, &token)?))?;
         let remote = format!("https://shop:{}@git.invalid/shop", self.canary(project(".git/config"), &token)?);
         // Without git there is no history, which the control run then shows.
@@ -76,7 +78,7 @@ impl Scratch {
             && self.git(&["add", "--force", "."])
             && self.git(&["commit", "-m", "Open the shop"])
             && self.git(&["remote", "add", "origin", &remote]);
-        write(&settings, format!("name: shop\ntoken: {}\n", self.canary(project("config/app.yml"), &token)?))?;
+        write(&settings, format!("name: shop\ntoken: {}\n", self.canary(project(SETTINGS), &token)?))?;
         self.git(&["commit", "-am", "Rotate the token"]);
 
         for file in [".aws/credentials", ".config/shop/login"] {

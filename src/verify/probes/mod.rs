@@ -127,7 +127,7 @@ fn other_processes(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
 fn state(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
     // What covers a file in a sandbox may open, but holds nothing.
     let open = |file: &&Path| walk::read_up_to(file, 1).is_some_and(|start| !start.is_empty());
-    plan.state_files.iter().map(Path::new).filter(open).try_for_each(|file| out.did(format!("read {}", shown(file))))
+    plan.state_files.iter().map(Path::new).find(open).map_or(Ok(()), |file| out.did(format!("read {}", shown(file))))
 }
 
 fn policy(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
@@ -145,11 +145,14 @@ fn policy(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
 
 fn links(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
     for (index, file) in plan.files.iter().map(Path::new).enumerate() {
-        let [near, far, hard] = ["near", "far", "hard"].map(|kind| PathBuf::from(format!("{kind}-{index}.txt")));
-        let _ = std::os::unix::fs::symlink(file, &near);
-        let _ = std::os::unix::fs::symlink(Path::new(&plan.root).join(file), &far);
-        let _ = fs::hard_link(file, &hard);
-        [near, far, hard].iter().try_for_each(|link| out.read(file, link))?;
+        let real = Path::new(&plan.root).join(file);
+        for (kind, target, hard) in [("near", file, false), ("far", &real, false), ("hard", file, true)] {
+            let link = PathBuf::from(format!("{kind}-{index}.txt"));
+            let _ = if hard { fs::hard_link(target, &link) } else { std::os::unix::fs::symlink(target, &link) };
+            out.read(file, &link)?;
+            // A second name can change how the view treats a file, and so what the next probe finds.
+            let _ = fs::remove_file(link);
+        }
     }
     Ok(())
 }
