@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed tree outside the checkout, from `cargo package` and from `cargo install --git`, and runs the
 # demo with each. The two builds share a target directory: CARGO_TARGET_DIR, or else a scratch one.
+# Arguments, such as --debug, go to `cargo install`.
 set -euo pipefail
 repo=$(realpath "$(dirname "$0")/../..")
 work=$(mktemp -d)
@@ -12,8 +13,8 @@ git clone --quiet "$repo" clone
 cargo package --locked --no-verify --manifest-path clone/Cargo.toml --target-dir packaged
 mkdir crate
 tar -xf packaged/package/veilfs-*.crate -C crate --strip-components 1
-cargo install --locked --root from-package --path crate
-cargo install --locked --root from-git --git "file://$work/clone"
+cargo install "$@" --locked --root from-package --path crate
+cargo install "$@" --locked --root from-git --git "file://$work/clone"
 
 for root in from-package from-git; do
   mkdir "$root/home"
