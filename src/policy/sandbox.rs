@@ -165,13 +165,19 @@ impl Sandbox {
     }
 
     /// The built-in profiles with the policy's additions. They are read on demand, since only a sandbox needs them.
-    pub fn profiles(&self) -> Result<BTreeMap<Name, Profile>> {
+    /// Their regexes take milliseconds to compile, so the built-in `commands` are left out unless asked for.
+    pub fn profiles(&self, with_commands: bool) -> Result<BTreeMap<Name, Profile>> {
         #[derive(Deserialize)]
         struct BuiltIn {
-            agents: AgentsLayer,
+            agents: BTreeMap<Name, toml::Table>,
         }
-        let BuiltIn { mut agents } =
-            toml::from_str(include_str!("../../config/agents.toml")).context(|| "config/agents.toml")?;
+        let failed = || "config/agents.toml";
+        let built_in: BuiltIn = toml::from_str(include_str!("../../config/agents.toml")).context(failed)?;
+        let mut agents = AgentsLayer::new();
+        for (name, mut profile) in built_in.agents {
+            profile.retain(|key, _| with_commands || key != "commands");
+            agents.insert(name, profile.try_into().context(failed)?);
+        }
         for (name, more) in self.agents.iter().cloned() {
             agents.entry(name).or_default().extend(more);
         }

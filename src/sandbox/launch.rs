@@ -88,18 +88,26 @@ impl Sandbox {
         let init = init;
 
         let (hosts, is_task) = (role.hosts.clone(), role.is_task);
-        let (plan, openings, private_home) = plan(project, places, role)?;
-        let refusals = plan.rules.as_ref().map(|_| std::io::pipe()).transpose().context(|| "cannot create a pipe")?;
-        let descriptors: Vec<_> =
-            standard.into_iter().chain(refusals.iter().map(|(_, writer)| writer.as_fd())).collect();
-        init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
-
-        let session = Session::start(project, Options { task: is_task, own_ids: true, ..Options::default() })?;
+        let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
+        let order = || {
+            let (plan, openings, private_home) = plan(project, places, role)?;
+            let descriptors: Vec<_> =
+                standard.into_iter().chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
+            init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
+            Ok::<_, Error>((openings, private_home))
+        };
+        // The root is planned and built while the session walks the project and readies git.
+        let (ordered, session) = std::thread::scope(|scope| {
+            let ordered = scope.spawn(order);
+            let session = Session::start(project, Options { task: is_task, own_ids: true, ..Options::default() });
+            (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
+        });
+        let ((openings, private_home), session) = (ordered?, session?);
         let [fuse, view] = expect(&init)?;
         session.serve(fuse, format!("/proc/self/fd/{}", view.as_raw_fd()).into())?;
         let [control] = expect(&init)?;
         let gateway = hosts.map(|hosts| Gateway::start(keeper.0.id(), hosts, session.log().clone())).transpose()?;
-        let refusals = refusals.map(|(reader, _)| commands::record(reader.into(), session.log().clone()));
+        let refusals = openings.commands.as_ref().map(|_| commands::record(refusals.into(), session.log().clone()));
         Ok(Self {
             session,
             gateway,
@@ -162,7 +170,7 @@ fn plan(project: &Project, places: &Places, role: Role) -> Result<(Plan, Opening
     let Role { is_task, profile, hosts, directory, .. } = role;
     let policy = &project.policy.sandbox;
     let kernel = Kernel::check(&policy.optional, hosts.is_some())?;
-    let (base, profiles, user) = (Base::load()?, policy.profiles()?, home::user_name());
+    let (base, profiles, user) = (Base::load()?, policy.profiles(false)?, home::user_name());
     let private_home = home::prepare(&project.state, &role.home, places, &user)?;
     let layout = Layout::of(Contents {
         project,

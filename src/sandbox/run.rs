@@ -33,7 +33,8 @@ pub(crate) struct Run<'a> {
 
 pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     let places = Places::new(&project.root)?;
-    let (name, profile) = choose(project.policy.sandbox.profiles()?, run.agent, &run.command)?.unzip();
+    let (name, profile) =
+        choose(project.policy.sandbox.profiles(project.policy.commands.is_set())?, run.agent, &run.command)?.unzip();
     let profile = profile.unwrap_or_default();
     let hosts = project.policy.network.hosts().map(|hosts| [hosts, &profile.hosts].concat());
     let here = std::env::current_dir().ok().filter(|dir| dir.starts_with(&project.root));
