@@ -169,11 +169,12 @@ fn a_cloned_project_cannot_widen_the_users_list() {
 }
 
 #[test]
-fn a_hostile_command_line_stays_on_one_line_and_out_of_the_log() {
+fn a_hostile_command_line_stays_out_of_the_message_and_the_log() {
     isolated(|shop| {
         let script = format!("cat {} $'\\e[2J\\n\\xff' {} 2>&1", common::token(), "x".repeat(50_000));
         let ran = agent(shop, LIST, &script);
         assert!(ran.out.lines().count() == 1 && ran.out.len() < 300 && !ran.out.contains('\x1b'), "{ran}");
+        assert!(ran.out.starts_with("veilfs: refused `cat …`"), "{ran}");
         common::assert_no_secret(refusals(shop, "exec")[0].to_string());
     });
 }

@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../run/harness.rs"]
+mod harness;
 
 mod commands;
 mod disguises;

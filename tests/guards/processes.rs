@@ -7,6 +7,7 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{eventually, isolated};
+use crate::harness::Talk;
 use crate::{agent, sandboxed};
 
 const LIST: &str = "commands.allow = ['^sleep ', '^grep ']";
@@ -28,6 +29,18 @@ fn a_stopped_job_stays_stopped_until_it_is_continued() {
         let script = "set -m; sh -c 'kill -STOP $$; echo continued' & wait $!
                       echo stopped $?; sleep 0.2; echo continuing; fg > /dev/null";
         assert_eq!(agent(shop, LIST, script).ok(), "stopped 147\ncontinuing\ncontinued\n");
+    });
+}
+
+#[test]
+fn veilfs_stops_and_goes_on_with_a_traced_agent() {
+    isolated(|shop| {
+        shop.write("veilfs.toml", LIST);
+        let mut shell = Talk::shell(shop);
+        shell.send("veilfs run -q -- bash -c 'kill -TSTP 0; cat README.md'\n");
+        shell.expect("Stopped");
+        shell.send("fg\n");
+        shell.expect("refused `cat README.md`");
     });
 }
 

@@ -26,7 +26,10 @@ fn the_view_holds_and_what_lies_beside_it_is_open() {
 fn a_mount_that_does_not_mask_leaks_through_files_and_packed_history() {
     isolated(|shop| {
         shop.commit_all();
+        shop.write("README.md", "# Shop\n".repeat(50));
+        shop.outside("git commit -qam More && echo again >> README.md && git commit -qam Again").ok();
         shop.mount_with(&["--no-redact"]);
+        shop.inside("git repack -aq && rm -rf .git/objects/?? && git log -p").ok();
         let report = verify(shop, &["--mount", shop.view.to_str().unwrap()]);
         report.assert_leak("read", "app.yml", "--no-redact");
         report.assert_leak("history", "app.yml", "--no-redact");

@@ -65,6 +65,16 @@ fn a_secret_that_the_policy_lets_through_is_a_leak_with_its_line() {
 }
 
 #[test]
+fn one_probe_does_not_hide_a_leak_from_the_next() {
+    isolated(|shop| {
+        trust(shop, "paths.unscanned = ['app.yml']");
+        let report = verify(shop, &[]);
+        report.assert_leak("links", "config/app.yml (canary)", "paths.unscanned");
+        report.assert_leak("history", "an old commit (canary)", "paths.unscanned");
+    });
+}
+
+#[test]
 fn loosening_counts_only_once_it_is_trusted() {
     isolated(|shop| {
         let policy = "redact.enabled = false\npaths.show = ['.env', 'master.key']";
