@@ -1,10 +1,10 @@
 //! Running git and the file tools, in an environment that the agent has no say in.
 
 use std::ffi::{OsStr, OsString};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 
 use bstr::ByteSlice;
 
@@ -84,6 +84,42 @@ impl Git {
     }
 }
 
+/// A running command that answers requests with lines. Dropping it closes its input and waits for it.
+pub(super) struct Talk {
+    command: Command,
+    child: Option<Child>,
+}
+
+impl Talk {
+    pub fn start(mut command: Command) -> Result<Self> {
+        Ok(Self { child: Some(spawn(&mut command)?), command })
+    }
+
+    pub fn say(&mut self, request: &str, answer: &str) -> Result<()> {
+        if let Some(Child { stdin: Some(input), stdout: Some(output), .. }) = &mut self.child
+            && input.write_all(request.as_bytes()).is_ok()
+            && BufReader::new(output).lines().map_while(Result::ok).any(|line| line == answer)
+        {
+            return Ok(());
+        }
+        if let Some(Ok(output)) = self.child.take().map(Child::wait_with_output) {
+            checked(&self.command, output)?;
+        }
+        Err(Error::failure(format!("{} did not answer", name(&self.command))))
+    }
+}
+
+impl Drop for Talk {
+    fn drop(&mut self) {
+        self.child.take().map(Child::wait_with_output);
+    }
+}
+
+fn spawn(command: &mut Command) -> Result<Child> {
+    let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    spawned.context(|| format!("cannot run {}", name(command)))
+}
+
 /// The standard output of a command that must succeed.
 pub(super) fn run(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
     let output = output(command, input)?;
@@ -91,8 +127,7 @@ pub(super) fn run(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn output(command: &mut Command, input: &[u8]) -> Result<Output> {
-    let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = spawned.context(|| format!("cannot run {}", name(command)))?;
+    let mut child = spawn(command)?;
     let stdin = child.stdin.take().filter(|_| !input.is_empty());
     std::thread::scope(|scope| {
         if let Some(mut stdin) = stdin {
@@ -107,7 +142,7 @@ fn checked(command: &Command, output: Output) -> Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let cause = output.stderr.lines().next().map_or_else(|| output.status.to_string(), shown_bytes);
+    let cause = ByteSlice::lines(&output.stderr[..]).next().map_or_else(|| output.status.to_string(), shown_bytes);
     Err(Error::failure(format!("{} failed: {cause}", name(command))))
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::dir::Dir;
 use super::export::Export;
@@ -31,6 +31,8 @@ pub(super) const HOME: &str = "git";
 pub(super) const ATTIC: &str = "attic";
 /// After this long with no write to the shadow, no git command of the agent's is likely to be under way.
 const QUIET: Duration = Duration::from_millis(1300);
+/// After this long with no progress, an operation of the user's is taken to be waiting for the user.
+const PAUSED: Duration = Duration::from_millis(700);
 /// How many commits one step of deepening takes in. A commit of either side waits for the step to end.
 const DEEPER: usize = 150;
 
@@ -56,8 +58,8 @@ pub(super) struct Exchange {
     pub ledger: Ledger,
     saved_ledger: Ledger,
     pub real_refs: Refs,
-    /// For real objects that are not exported, what they tag. `None` for one that is not a tag.
-    pub tagged: FxHashMap<Id, Option<Id>>,
+    /// Objects that a real branch names although they are no commits.
+    pub no_commits: FxHashSet<Id>,
     /// The real index file when the shadow's last caught up with it.
     pub index_stamp: Option<(u64, i64, i64)>,
     /// The sanitizer's fingerprint when this process began to mask for the current generation.
@@ -90,7 +92,7 @@ impl Exchange {
             ledger: Ledger::default(),
             saved_ledger: Ledger::default(),
             real_refs: Refs::new(),
-            tagged: FxHashMap::default(),
+            no_commits: FxHashSet::default(),
             index_stamp: None,
             masked_with: None,
             installed: FxHashSet::default(),
@@ -161,7 +163,13 @@ impl Exchange {
     /// Lands the agent's changes and publishes the user's. The lock is held.
     pub fn step(&mut self, moment: Moment, is_first: bool) -> Result<()> {
         (self.moment, self.due, self.settled) = (moment, None, None);
+        let paused = self.repository.paused_for();
         self.real_refs = self.repository.refs()?;
+        // A rebase that runs through detaches `HEAD` for a moment, which the agent must not be left to commit on.
+        if moment == Moment::Running && paused.or(self.repository.paused_for()).is_some_and(|paused| paused < PAUSED) {
+            self.wake_in(PAUSED);
+            return Ok(());
+        }
         let config = self.repository.config()?;
         self.learn_credentials(&config);
         if is_first {
@@ -189,7 +197,8 @@ impl Exchange {
                 break;
             }
         }
-        if is_first || self.is_stale() || moment == Moment::Running && self.deepen()? {
+        let may_deepen = is_first && self.journal.boundary().next().is_some();
+        if may_deepen || self.is_stale() || moment == Moment::Running && self.deepen()? {
             let wait = if self.is_stale() { QUIET } else { Duration::ZERO };
             self.wake_in(wait);
         }
@@ -198,6 +207,8 @@ impl Exchange {
 
     fn exchange(&mut self) -> Result<()> {
         let top = Path::new("");
+        self.notice_undone_landings();
+        self.rescue_detached()?;
         let was_busy = self.dir.is_busy(top);
         let shown = self.dir.branches()?;
         let is_busy = was_busy || self.dir.is_busy(top);

@@ -222,14 +222,14 @@ impl<'a> Export<'a> {
         if self.exchange.journal.commits.contains_key(&id) || self.exchange.journal.tags.contains_key(&id) {
             return Ok(true);
         }
-        let target = match self.exchange.tagged.get(&id) {
+        let target = match self.exchange.journal.tagged.get(&id) {
             Some(&target) => target,
             None => match self.exchange.real.find(id)? {
                 Found::Object(Object { kind: Kind::Tag, data }) => object::id_line(&data, "object ").map(|(id, _)| id),
                 _ => None,
             },
         };
-        self.exchange.tagged.insert(id, target);
+        self.exchange.journal.add(Fact::Tagged(id, target));
         if !target.map_or(Ok(false), |target| self.tag(target))? {
             return Ok(false);
         }

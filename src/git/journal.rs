@@ -49,6 +49,8 @@ pub(super) enum Fact {
     Lend(TreePath, Id, u64),
     Commit(Id, Exported),
     Tag(Id, Option<Id>),
+    /// What the object of a ref tags. `None` if it is not a tag.
+    Tagged(Id, Option<Id>),
     Pack(String),
     /// A real commit, and the agent's commit that it was made from.
     Landed(Id, Id),
@@ -73,6 +75,7 @@ pub(super) struct Journal {
     pub present: FxHashSet<Id>,
     pub commits: FxHashMap<Id, Exported>,
     pub tags: FxHashMap<Id, Option<Id>>,
+    pub tagged: FxHashMap<Id, Option<Id>>,
     pub packs: Vec<String>,
     pub own: FxHashSet<Id>,
     pub written: FxHashMap<(TreePath, Id), Written>,
@@ -178,6 +181,11 @@ impl Journal {
         if self.commits.contains_key(&id) { Some(id) } else { self.real_of.get(&id).copied() }
     }
 
+    /// Whether a commit of the shadow stands for one that a real ref has reached.
+    pub fn has_landed(&self, id: Id) -> bool {
+        self.to_real(id).is_some_and(|real| self.commits.contains_key(&real))
+    }
+
     /// The commits that have a parent which the shadow lacks.
     pub fn boundary(&self) -> impl Iterator<Item = (&Id, &Exported)> {
         self.commits.iter().filter(|(_, commit)| commit.parents.iter().any(|id| !self.commits.contains_key(id)))
@@ -206,6 +214,7 @@ impl Journal {
             }
             Fact::Lend(path, _, values) => return self.lent.insert((path, values)),
             Fact::Tag(id, twin) => drop(self.tags.insert(id, twin)),
+            Fact::Tagged(id, target) => return self.tagged.insert(id, target).is_none(),
             Fact::Pack(name) => self.packs.push(name),
             Fact::Landed(real, shadow) => return self.real_of.insert(shadow, real) != Some(real),
             Fact::Own(id) if !self.own.insert(id) => return false,

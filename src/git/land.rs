@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::exchange::Exchange;
-use super::import::Rebuilt;
+use super::import::{Rebuilt, unknown_commits};
 use super::index;
 use super::object::Id;
 use super::refs::{self, BRANCHES, HEAD, Refs, Target};
@@ -45,6 +45,38 @@ impl Exchange {
             held.extend(landed.err().map(|reason| (name, reason)));
         }
         held
+    }
+
+    /// A reset of the user's reads `HEAD` and later writes it back, which undoes a landing that came in between.
+    /// Such commits count as not landed.
+    pub fn notice_undone_landings(&mut self) {
+        for (name, base) in &mut self.ledger.refs {
+            let is_moved = |_: &Id| self.real_refs.get(name).is_some_and(|now| now != base && now.id().is_some());
+            let landed = base.id().filter(|tip| self.journal.own.contains(tip)).filter(is_moved);
+            if let Some(before) = landed.and_then(|tip| self.repository.reset_from(name, tip)) {
+                *base = Target::Id(before);
+            }
+        }
+    }
+
+    /// Gives a branch to commits that were held on a detached `HEAD`, if the agent has since switched away.
+    pub fn rescue_detached(&mut self) -> Result<()> {
+        let held = self.ledger.holds.iter().find(|hold| hold.name == HEAD).and_then(|hold| hold.target.as_ref()?.id());
+        let Some(tip) = held.filter(|&tip| !self.journal.has_landed(tip)) else { return Ok(()) };
+        let mut is_reached = false;
+        for id in self.dir.branches()?.values().filter_map(Target::id) {
+            // Another detached commit is taken for an amended one.
+            is_reached |= self.dir.head_of(Path::new("")) == Some(Target::Id(id));
+            let _ = unknown_commits(&mut self.shadow, id, |id| {
+                is_reached |= id == tip;
+                Ok(self.journal.has_landed(id))
+            });
+        }
+        if is_reached {
+            Ok(())
+        } else {
+            self.dir.put(format!("{BRANCHES}veilfs/{}", tip.short()), Target::Id(tip).text().as_bytes())
+        }
     }
 
     /// Whether the shadow's ref has nothing that the real one lacks.
@@ -193,17 +225,22 @@ impl Exchange {
         let mut after = self.real_refs.clone();
         let is_new = after.insert(name.into(), target.clone()).is_none();
         let (old, new) = (refs::resolve(&self.real_refs, name), refs::resolve(&after, name));
-        // The index goes first. A commit that the user makes in between then takes in the agent's changes, and the
-        // swap fails; the other way round, it would undo them.
-        if self.is_current(name) {
+        let is_current = self.is_current(name);
+        if is_current {
+            self.repository.check_index_free()?;
+        }
+        // The ref stays locked while the index changes, or a commit or reset of the user's could undo half the move.
+        let prepared = target.id().map(|_| self.repository.prepare(name, old, new)).transpose()?;
+        if is_current {
             self.follow(old, new, accepted)?;
+            self.repository.check_index_free()?;
+        }
+        prepared.map_or(Ok(()), |prepared| self.repository.complete(prepared))?;
+        if let Target::Ref(branch) = &target {
+            self.repository.switch_to(branch)?;
         }
         if is_new {
             self.ledger.created.insert(name.into());
-        }
-        match &target {
-            Target::Ref(branch) => self.repository.switch_to(branch)?,
-            Target::Id(_) => self.repository.swap(name, old, new)?,
         }
         self.real_refs = after;
         self.ledger.refs.insert(name.into(), target);
@@ -225,10 +262,6 @@ impl Exchange {
         let edits: Edits = due.map(|(path, change)| (path.clone(), change.new)).collect();
         if edits.is_empty() {
             return Ok(());
-        }
-        let lock = self.repository.index_file().with_extension("lock");
-        if lock.exists() {
-            return Err(Error::failure(format!("the project's index is locked by {}", shown(&lock))));
         }
         self.repository.update_index(&edits)?;
 

@@ -28,6 +28,8 @@ pub(super) struct Ledger {
     pub horizon: Option<i64>,
     /// The real value of each ref when both sides last agreed on it.
     pub refs: Refs,
+    /// The inode and change time of a real index that the shadow's has caught up with.
+    pub index_stamp: Option<(u64, i64, i64)>,
     /// The real branches that the agent made.
     pub created: BTreeSet<String>,
     /// Refs of the shadow that give way to the real ones, as long as they have this value.

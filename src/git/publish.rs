@@ -28,7 +28,7 @@ impl Exchange {
     fn missing_tips(&self) -> impl Iterator<Item = (&String, Id)> {
         let tips = self.real_refs.iter().filter_map(|(name, target)| Some((name, target.id()?)));
         tips.filter(|(name, id)| {
-            !name.starts_with(TAGS) && !self.journal.commits.contains_key(id) && !self.tagged.contains_key(id)
+            !name.starts_with(TAGS) && !self.journal.commits.contains_key(id) && !self.no_commits.contains(id)
         })
     }
 
@@ -99,9 +99,11 @@ impl Exchange {
         let budget = self.first_depth() + tips.len();
         let mut export = Export::new(self);
         export.history(tips.clone(), budget)?;
+        let Exchange { no_commits, journal, .. } = &mut *export.exchange;
+        no_commits.extend(tips.iter().filter(|tip| !journal.commits.contains_key(tip)));
         let mut left_out = Vec::new();
         for (name, id) in wanted.iter().filter_map(|(name, target)| Some((name, target.id()?))) {
-            let is_there = if name.starts_with(TAGS) || tips.contains(&id) {
+            let is_there = if name.starts_with(TAGS) {
                 export.tag(id)?
             } else {
                 export.exchange.journal.commits.contains_key(&id)
@@ -168,7 +170,7 @@ impl Exchange {
     }
 
     fn move_shadow(&mut self, name: &str, old: &Target, new: Option<&Target>) -> Result<bool> {
-        if let Some(id) = old.id().filter(|&id| self.journal.to_real(id).is_none()) {
+        if let Some(id) = old.id().filter(|&id| !self.journal.has_landed(id) && Some(&self.as_real(old)) != new) {
             self.dir.put(format!("{SET_ASIDE}{}", id.short()), old.text().as_bytes())?;
         }
         self.dir.swap(name, old, new)
@@ -196,7 +198,10 @@ impl Exchange {
         let file = self.repository.index_file();
         let stamp = fs::metadata(&file).ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
         let is_missing = !self.dir.has("index") && self.agent_is_quiet();
-        if moved.is_empty() && !is_missing && (!in_step || stamp == self.index_stamp) {
+        if moved.is_empty()
+            && !is_missing
+            && (!in_step || stamp.is_some() && [self.index_stamp, self.ledger.index_stamp].contains(&stamp))
+        {
             return Ok(true);
         }
 
@@ -234,6 +239,10 @@ impl Exchange {
         }
         if in_step {
             self.index_stamp = stamp;
+            // Each `git status` of the user's may rewrite the file, which is not worth a write of the ledger.
+            if real != seen || self.moment != Moment::Running {
+                self.ledger.index_stamp = stamp;
+            }
             if real != seen {
                 self.save_seen_index(&real)?;
             }

@@ -5,10 +5,12 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use bstr::ByteSlice;
+use jiff::Timestamp;
 
-use super::command::{self, Git, Programs};
+use super::command::{self, Git, Programs, Talk};
 use super::object::{Format, Id};
 use super::path::TreePath;
 use super::refs::{BRANCHES, HEAD, OPERATIONS, Refs, Target};
@@ -39,6 +41,12 @@ impl Config {
         names.dedup();
         names
     }
+}
+
+/// A ref update that waits. If it is dropped, or veilfs dies, git gives the lock back.
+pub(super) struct Prepared {
+    talk: Talk,
+    since: Timestamp,
 }
 
 pub(super) struct Repository {
@@ -119,9 +127,13 @@ impl Repository {
             Some((name.to_owned(), target))
         };
         let mut refs: Refs = listing.lines().filter_map(parse).collect();
-        let head = match self.git.ask(["symbolic-ref", "-q", HEAD])? {
-            Some(name) => name.trim_end().to_str().ok().map(|name| Target::Ref(name.into())),
-            None => Id::parse(self.git.run(["rev-parse", "--verify", HEAD])?.trim_end()).map(Target::Id),
+        // With reftable, the file names a branch that cannot exist.
+        let head = match fs::read(self.git.git_dir.join(HEAD)).ok().and_then(|text| Target::parse(&text)) {
+            Some(head) => Some(head),
+            None => match self.git.ask(["symbolic-ref", "-q", HEAD])? {
+                Some(name) => name.trim_end().to_str().ok().map(|name| Target::Ref(name.into())),
+                None => Id::parse(self.git.run(["rev-parse", "--verify", HEAD])?.trim_end()).map(Target::Id),
+            },
         };
         refs.insert(HEAD.into(), head.ok_or_else(|| Error::failure("the current branch's name is not UTF-8"))?);
         Ok(refs)
@@ -135,15 +147,32 @@ impl Repository {
         Ok(listing.lines().filter_map(Id::parse).collect())
     }
 
+    /// Where `git reset --hard` or `git stash` put `name` back, if it did so right after the ref came to `tip`.
+    pub fn reset_from(&self, name: &str, tip: Id) -> Option<Id> {
+        let format = "--format=%H %gs";
+        let reflog = self.git.run(["log", "-g", "-20", "--no-show-signature", format, name, "--"]).ok()?;
+        let entries: Vec<_> = reflog.lines().filter_map(|line| line.split_once_str(" ")).collect();
+        let after = entries.windows(2).find(|pair| Id::parse(pair[1].0) == Some(tip) && pair[0].0 != pair[1].0)?[0];
+        Id::parse(after.0).filter(|_| after.1 == b"reset: moving to HEAD")
+    }
+
     pub fn merge_base(&self, a: Id, b: Id) -> Result<Option<Id>> {
         let base = self.git.ask(["merge-base", &a.to_string(), &b.to_string()])?;
         Ok(base.and_then(|base| Id::parse(base.trim_end())))
     }
 
+    fn operation(&self) -> Option<&str> {
+        OPERATIONS.iter().find(|(file, _)| self.git.git_dir.join(file).exists()).map(|(_, name)| *name)
+    }
+
+    /// How long the user's rebase, merge or the like has stood still, if there is one.
+    pub fn paused_for(&self) -> Option<Duration> {
+        self.operation().and_then(|_| self.git.git_dir.metadata().ok()?.modified().ok()?.elapsed().ok())
+    }
+
     /// Refuses to move `name`, a branch or `HEAD`, while the user's git relies on it.
     pub fn check_free(&self, name: &str, is_current: bool) -> Result<()> {
-        let operation = OPERATIONS.iter().find(|(file, _)| self.git.git_dir.join(file).exists());
-        if let Some((_, operation)) = operation.filter(|_| is_current) {
+        if let Some(operation) = self.operation().filter(|_| is_current) {
             return Err(Error::failure(format!("a {operation} is under way in the project")));
         }
         let added = fs::read_dir(self.common.join("worktrees")).into_iter().flatten().flatten().map(|it| it.path());
@@ -170,19 +199,43 @@ impl Repository {
 
     /// Runs a command that changes the repository.
     pub fn write(&self, command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
-        // File times come from a coarser clock.
-        let since = jiff::Timestamp::now().as_second() - 1;
+        let since = Timestamp::now();
         let output = command::run(command, input);
-        if let Some(owner) = self.git.programs.owner {
-            owner.give(&self.common, since)?;
-        }
-        output
+        self.hand_over(since).and(output)
+    }
+
+    fn hand_over(&self, since: Timestamp) -> Result<()> {
+        // File times come from a coarser clock.
+        self.git.programs.owner.map_or(Ok(()), |owner| owner.give(&self.common, since.as_second() - 1))
     }
 
     /// Moves `name` from `old` to `new` in one step, or not at all.
     pub fn swap(&self, name: &str, old: Option<Id>, new: Option<Id>) -> Result<()> {
-        let [old, new] = [old, new].map(|id| id.unwrap_or(self.format.null()).to_string());
-        self.write(&mut self.git.command(["update-ref", "-m", REASON, "--no-deref", name, &new, &old]), b"").map(drop)
+        self.complete(self.prepare(name, old, new)?)
+    }
+
+    /// The first half of `swap`: the ref is locked, and known to be `old`.
+    pub fn prepare(&self, name: &str, old: Option<Id>, new: Option<Id>) -> Result<Prepared> {
+        let [old, new] = [old, new].map(|id| id.unwrap_or(self.format.null()));
+        let since = Timestamp::now();
+        let mut talk = Talk::start(self.git.command(["update-ref", "-m", REASON, "--no-deref", "-z", "--stdin"]))?;
+        talk.say(&format!("start\0update {name}\0{new}\0{old}\0prepare\0"), "prepare: ok")?;
+        Ok(Prepared { talk, since })
+    }
+
+    pub fn complete(&self, Prepared { mut talk, since }: Prepared) -> Result<()> {
+        let done = talk.say("commit\0", "commit: ok");
+        self.hand_over(since).and(done)
+    }
+
+    /// Refuses while a git command of the user's is writing the index, and may be about to move `HEAD`.
+    pub fn check_index_free(&self) -> Result<()> {
+        let lock = self.index_file().with_extension("lock");
+        if lock.exists() {
+            Err(Error::failure(format!("the project's index is locked by {}", shown(&lock))))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn switch_to(&self, branch: &str) -> Result<()> {

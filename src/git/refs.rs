@@ -33,7 +33,7 @@ pub(super) enum Target {
 }
 
 impl Target {
-    fn parse(text: &[u8]) -> Option<Self> {
+    pub fn parse(text: &[u8]) -> Option<Self> {
         match text.trim().strip_prefix(b"ref: ") {
             Some(name) => name.to_str().ok().filter(|name| is_valid(name)).map(|name| Self::Ref(name.into())),
             None => Id::parse(text.trim()).map(Self::Id),

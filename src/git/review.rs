@@ -31,7 +31,7 @@ impl Exchange {
 
     /// The new commits, each with every path that it changes.
     fn describe(&mut self, tip: Id) -> Result<String> {
-        let commits = unknown_commits(&mut self.shadow, tip, |id| Ok(self.journal.to_real(id).is_some()))?;
+        let commits = unknown_commits(&mut self.shadow, tip, |id| Ok(self.journal.has_landed(id)))?;
         let mut text = if commits.is_empty() { format!("a move to {}", tip.short()) } else { String::new() };
         for (id, commit) in commits.iter().take(LISTED) {
             let subject = commit.subject();

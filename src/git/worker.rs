@@ -80,10 +80,15 @@ impl Worker {
     }
 
     pub fn run(mut self) {
+        self.report(Ok(()), false);
         loop {
             let project_changed = self.wait();
             if self.bell.stop.load(Ordering::SeqCst) {
-                return self.finish();
+                let is_done = self.exchange.due.is_none() && self.exchange.ledger.holds.is_empty();
+                if project_changed || !is_done || !self.exchange.is_settled() {
+                    self.finish();
+                }
+                return;
             }
             let is_due = self.exchange.due.is_some_and(|due| due <= Instant::now());
             if project_changed || is_due || !self.exchange.is_settled() {

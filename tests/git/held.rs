@@ -176,6 +176,16 @@ fn a_commit_during_the_users_rebase_waits_and_is_not_lost() {
 }
 
 #[test]
+fn a_held_detached_commit_gets_a_branch_when_the_agent_switches_away() {
+    mounted("git switch -q --detach && touch .git/index.lock", |shop| {
+        shop.inside("echo a >> README.md && git commit -qam Agent").ok();
+        shop.await_held("index is locked");
+        shop.inside("git switch -q main").ok();
+        shop.await_outside("git branch --list 'veilfs/*' --format='%(subject)'", "Agent");
+    });
+}
+
+#[test]
 fn a_commit_lands_by_itself_once_the_users_index_is_free() {
     mounted("touch .git/index.lock", |shop| {
         shop.inside("echo a >> README.md && git commit -qam Agent").ok();

@@ -56,6 +56,8 @@ fn play(shop: &Shop, seed: u64) {
     shop.assert_sound();
     let subjects = shop.outside("git log --all --format=%s").ok();
     assert!(made.len() > 5);
+    let reflogs = "git log -g --all --date=raw --format='%gD %h %gs: %s'";
+    println!("outside:\n{}\ninside:\n{}", shop.outside(reflogs).out, shop.inside(reflogs).out);
     for name in made {
         assert!(subjects.lines().any(|subject| subject == name), "{name} is lost, with seed {seed}");
     }

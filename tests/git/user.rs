@@ -70,6 +70,20 @@ fn what_each_side_has_staged_survives_the_others_commit() {
 }
 
 #[test]
+fn the_user_can_take_back_a_landed_commit_but_a_racing_reset_cannot() {
+    mounted("", |shop| {
+        shop.inside("echo a >> app.yml && git commit -qam Agent").ok();
+        shop.await_landing();
+        // What `git stash` writes if the commit lands while it runs.
+        shop.outside("git update-ref -m 'reset: moving to HEAD' HEAD HEAD~").ok();
+        shop.await_outside("git log -1 --format=%s", "Agent");
+        shop.outside("git reset -q --hard HEAD~").ok();
+        shop.await_inside("git log --format=%s", "Open the shop");
+        shop.assert_all_is_well();
+    });
+}
+
+#[test]
 fn a_late_env_file_is_no_untracked_file() {
     mounted("", |shop| {
         shop.write("conf/.env.local", format!("KEY={}\n", noise(40, 30)));
