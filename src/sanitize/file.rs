@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::edit::Pinned;
 use super::pass::{self, BLOCK, Pass, Scanned};
+use super::pin::Pinned;
 use super::{Sanitizer, overlay};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
 use crate::redact::{Engine, Scanner, Span};

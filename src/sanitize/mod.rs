@@ -4,6 +4,7 @@ mod carry;
 mod edit;
 mod file;
 mod pass;
+mod pin;
 mod protected;
 mod rights;
 mod survey;
