@@ -61,7 +61,7 @@ pub(crate) struct Masking {
     /// The engine that the spans are from.
     pub(super) engine: Option<Arc<Engine>>,
     /// The scanners as they were after the last whole block.
-    resume: Option<Box<Vec<Scanner>>>,
+    resume: Option<Box<[Scanner]>>,
     /// The start of the file was taken to be unchanged. Reads check that; a change to the file needs a new scan.
     resumed: bool,
     pub(super) pinned: Option<Box<Pinned>>,
@@ -211,7 +211,7 @@ impl Masking {
         }
         let mut pass = match (whole_blocks, &self.basis, self.resume.take()) {
             (Some(count), Basis::Blocks(blocks), Some(scanners)) => {
-                Pass::plain(sanitizer, *scanners, blocks[..count].to_vec())
+                Pass::plain(sanitizer, scanners.into(), blocks[..count].to_vec())
             }
             _ => Pass::new(sanitizer, &engine, subject.path, Some(&stat), locked)?,
         };
@@ -229,7 +229,7 @@ impl Masking {
         };
         let mut size = feed(&mut pass, from..checkpoint.unwrap_or(stat.size))?;
         if checkpoint == Some(size) {
-            resume = Some(Box::new(pass.checkpoint()));
+            resume = Some(pass.checkpoint().into());
             size = feed(&mut pass, size..stat.size)?;
         }
         let had_values = pass.has_values();

@@ -27,9 +27,12 @@ pub(crate) struct Lock {
     pub mode: i32,
 }
 
-/// For each node and owner, the open file that holds the owner's range locks, and the handle that it came through.
+/// The open file that holds one owner's range locks, and the handle that it came through.
+type Holder = (Arc<File>, u64);
+
+/// The holder for each node and owner.
 #[derive(Default)]
-pub(super) struct Locks(Mutex<FxHashMap<(u64, u64), (Arc<File>, u64)>>);
+pub(super) struct Locks(Mutex<FxHashMap<(u64, u64), Holder>>);
 
 impl Locks {
     pub fn release(&self, handle: u64) {

@@ -181,10 +181,6 @@ impl View {
         let _ = self.on_git_change.set(Box::new(call));
     }
 
-    pub fn is_read_only(&self) -> bool {
-        self.options.read_only
-    }
-
     fn tree(&self, layer: Layer) -> &Tree {
         if layer == Layer::Project { self.sanitizer.tree() } else { &self.overlay }
     }

@@ -14,7 +14,7 @@ struct Mounted<'a>(&'a Shop);
 impl Mounted<'_> {
     fn open(&self, path: &str) -> File {
         // Both ways of writing: past the page cache, and through it.
-        File::options().read(path.len() % 2 == 0).write(true).open(self.0.view.join(path)).unwrap()
+        File::options().read(path.len().is_multiple_of(2)).write(true).open(self.0.view.join(path)).unwrap()
     }
 }
 
