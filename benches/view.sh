@@ -110,7 +110,7 @@ row() {
     echo
 }
 
-daemon() { pgrep -n -x veilfs; }
+daemon() { pgrep -n -f '^veilfs mount'; }
 resident() { awk '/^RssAnon/ { printf "%.1f", $2 / 1024 }' "/proc/$(daemon)/status"; }
 
 part_tree() {
