@@ -12,6 +12,8 @@ use super::places::Places;
 use crate::policy::sandbox::Profile;
 
 const MAX_SIZE: u64 = 64 << 20;
+/// The agent can make a watched path a link to any directory.
+const MAX_FILES: usize = 20_000;
 
 /// For each watched file that runs something, a digest of that part.
 pub(super) struct Hooks(BTreeMap<PathBuf, blake3::Hash>);
@@ -35,7 +37,8 @@ fn digest(path: &Path, keys: &[String]) -> Option<blake3::Hash> {
     if let Some(settings) = parse(path).filter(|_| !keys.is_empty()) {
         feed_keys(&settings, keys, "", &mut hasher);
     } else {
-        for entry in ignore::WalkBuilder::new(path).standard_filters(false).sort_by_file_name(Ord::cmp).build() {
+        let walk = ignore::WalkBuilder::new(path).standard_filters(false).sort_by_file_name(Ord::cmp).build();
+        for entry in walk.take(MAX_FILES) {
             if let Ok(entry) = entry
                 && let Some(found) = entry.metadata().ok().filter(|found| !found.is_dir())
             {

@@ -23,7 +23,8 @@ const NAMESPACE_FIX: &str = "veilfs needs unprivileged user namespaces; `veilfs 
 pub(crate) fn main() -> Result<ExitCode> {
     SigSet::all().thread_block().context(|| "cannot block signals")?;
     let host = Channel::of_stage().context(|| "cannot reach the host")?;
-    let (plan, descriptors) = host.receive::<Plan>().context(|| "cannot read the sandbox's plan")?;
+    // A host that could not make a plan says why itself.
+    let Ok((plan, descriptors)) = host.receive::<Plan>() else { return Ok(ExitCode::FAILURE) };
     let error = match prepare(&plan, &host) {
         Ok((view, own_descriptors, Some(init))) => {
             drop((host, plan, descriptors));

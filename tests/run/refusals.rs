@@ -16,7 +16,7 @@ fn without(call: libc::c_long) {
 #[track_caller]
 fn assert_refused(shop: &Shop, reason: &str) {
     let ran = shop.run("echo ran").fails_with(reason);
-    assert_eq!((ran.code, ran.out.as_str()), (1, ""));
+    assert_eq!((ran.code, ran.out.as_str(), ran.err.lines().count()), (1, "", 1), "{ran}");
     expect_nothing_left();
 }
 
