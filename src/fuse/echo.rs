@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
@@ -21,6 +22,13 @@ const QUEUE: usize = 16 << 10;
 /// The kernel keeps about 1 KB for each file that it knows, so a huge tree is warmed only in part.
 const WARM_ENTRIES: usize = 100_000;
 
+/// Asking for this extended attribute tells the daemon to keep off its mount, so that it can be unmounted.
+pub(super) const UNMOUNTING: &str = "veilfs.unmounting";
+const QUIET: Duration = Duration::from_secs(3);
+
+/// A small tree is warm within this time, and any program can then unmount it as soon as it is ready.
+const WARM_WAIT: Duration = Duration::from_millis(20);
+
 /// The node that stands for a removed file while its removal is echoed.
 pub(super) const STAND_IN: u64 = 1 << 62 | 1 << 61;
 
@@ -31,6 +39,8 @@ pub(super) struct Echoes {
     answered: AtomicBool,
     /// The connection is closed, so its device number may go to another mount.
     pub ended: AtomicBool,
+    /// Until when the daemon keeps off its mount.
+    quiet_until: Mutex<Option<Instant>>,
 }
 
 impl Echoes {
@@ -40,6 +50,10 @@ impl Echoes {
             self.answered.store(true, Ordering::Release);
         }
         is_own
+    }
+
+    pub fn keep_off(&self) {
+        *self.quiet_until.lock() = Some(Instant::now() + QUIET);
     }
 
     /// What is being echoed about this name.
@@ -70,7 +84,9 @@ impl Echoes {
     /// Lists the tree through the mount in the background, so that the agent's first `git status` finds it cached.
     pub fn warm_up(self: &Arc<Self>, root: PathBuf) -> std::io::Result<()> {
         let this = self.clone();
+        let (running, done) = sync_channel::<()>(0);
         spawn_without_descriptors("warm-up", move || {
+            let _running = running;
             let Ok(root) = Root::find(root) else { return };
             let mut dirs = std::collections::VecDeque::from([PathBuf::new()]);
             let mut seen = 0;
@@ -83,7 +99,9 @@ impl Echoes {
                     entries.iter().filter(|entry| entry.kind == FileType::Directory).map(|entry| dir.join(&entry.name)),
                 );
             }
-        })
+        })?;
+        let _ = done.recv_timeout(WARM_WAIT);
+        Ok(())
     }
 }
 
@@ -100,6 +118,8 @@ impl Root {
 
     /// Once the view is unmounted, the path leads to something else, where an echo would be a real change.
     fn open(&self, echoes: &Echoes) -> Io<Tree> {
+        let quiet_until = *echoes.quiet_until.lock();
+        std::thread::sleep(quiet_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now())));
         let view = Tree::at(&self.path)?;
         let is_ours = view.stat(Path::new(""))?.id.dev == self.device && !echoes.ended.load(Ordering::Acquire);
         if is_ours { Ok(view) } else { Err(backing::Errno::NODEV) }

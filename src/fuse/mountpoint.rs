@@ -118,6 +118,7 @@ pub(crate) fn unmount(given: &Path, lazy: bool) -> Result<PathBuf> {
         return Err(Error::failure(format!("no view is mounted at {}", shown(given))));
     }
     let (lazy, began) = (lazy || is_stale(&at), Instant::now());
+    let _ = rustix::fs::getxattr(&at, super::echo::UNMOUNTING, &mut [0u8; 0][..]);
     while !detach(&at, lazy)? {
         if began.elapsed() > BUSY_GRACE {
             return Err(Error::failure(format!("{} is in use; end what works in it, or pass --lazy", shown(given))));

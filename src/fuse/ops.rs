@@ -14,7 +14,7 @@ use fuser::{
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags, SeekFrom, XattrFlags};
 
-use super::echo::{Echoes, STAND_IN};
+use super::echo::{Echoes, STAND_IN, UNMOUNTING};
 use super::translate::{self, errno, reply_attr, reply_empty, reply_entry, reply_lookup, reply_xattr};
 use super::waits::Waits;
 use crate::backing::{Errno, Io};
@@ -474,6 +474,9 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, _: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        if name == UNMOUNTING {
+            self.echoes.keep_off();
+        }
         reply_xattr(reply, room, self.view.xattr(node.0, name));
     }
 

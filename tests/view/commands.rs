@@ -53,6 +53,16 @@ fn unmount_refuses_a_view_in_use_and_anything_that_is_no_view() {
 }
 
 #[test]
+fn a_view_can_be_unmounted_while_it_is_warming_up() {
+    isolated(|shop| {
+        shop.outside("mount -t tmpfs none conf; cd conf; seq 40000 | xargs mkdir").ok();
+        shop.mount();
+        shop.unmount();
+        assert!(!is_mounted(shop));
+    });
+}
+
+#[test]
 fn a_read_only_view_refuses_and_logs_every_change() {
     isolated(|shop| {
         shop.mount_with(&["--read-only"]);
