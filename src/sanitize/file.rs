@@ -42,13 +42,39 @@ pub(crate) struct Subject<'a> {
     pub patient: bool,
 }
 
+/// Most files are one block long, and then need no allocation.
+pub(super) enum Hashes {
+    One(u64),
+    Many(Box<[u64]>),
+}
+
+impl From<Vec<u64>> for Hashes {
+    fn from(hashes: Vec<u64>) -> Self {
+        if let [one] = hashes[..] { Self::One(one) } else { Self::Many(hashes.into()) }
+    }
+}
+
+impl std::ops::Deref for Hashes {
+    type Target = [u64];
+
+    fn deref(&self) -> &[u64] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+/// The scanners as they were after the last whole block.
+struct Resume(Vec<Scanner>);
+
 #[derive(Default)]
 pub(super) enum Basis {
     #[default]
     Unknown,
     Unscanned,
     /// The hash of each block that was scanned.
-    Blocks(Box<[u64]>),
+    Blocks(Hashes),
     /// Outside its spans, the file holds only what the agent was shown or has written.
     Written,
 }
@@ -60,8 +86,7 @@ pub(crate) struct Masking {
     pub(super) spans: Vec<Span>,
     /// The engine that the spans are from.
     pub(super) engine: Option<Arc<Engine>>,
-    /// The scanners as they were after the last whole block.
-    resume: Option<Box<[Scanner]>>,
+    resume: Option<Box<Resume>>,
     /// The start of the file was taken to be unchanged. Reads check that; a change to the file needs a new scan.
     resumed: bool,
     pub(super) pinned: Option<Box<Pinned>>,
@@ -211,7 +236,7 @@ impl Masking {
         }
         let mut pass = match (whole_blocks, &self.basis, self.resume.take()) {
             (Some(count), Basis::Blocks(blocks), Some(scanners)) => {
-                Pass::plain(sanitizer, scanners.into(), blocks[..count].to_vec())
+                Pass::plain(sanitizer, scanners.0, blocks[..count].to_vec())
             }
             _ => Pass::new(sanitizer, &engine, subject.path, Some(&stat), locked)?,
         };
@@ -229,7 +254,7 @@ impl Masking {
         };
         let mut size = feed(&mut pass, from..checkpoint.unwrap_or(stat.size))?;
         if checkpoint == Some(size) {
-            resume = Some(pass.checkpoint().into());
+            resume = Some(Box::new(Resume(pass.checkpoint())));
             size = feed(&mut pass, size..stat.size)?;
         }
         let had_values = pass.has_values();

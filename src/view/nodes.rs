@@ -1,6 +1,7 @@
 //! The files that the kernel knows, and the names by which it knows them.
 
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -51,7 +52,7 @@ pub(super) struct Remains {
     pub path: PathBuf,
 }
 
-type Link = (u64, Arc<OsStr>);
+type Link = (u64, Box<OsStr>);
 
 #[derive(Default)]
 struct Rare {
@@ -106,7 +107,9 @@ impl Node {
 
 pub(super) struct Nodes {
     nodes: FxHashMap<u64, Box<Node>>,
-    names: FxHashMap<Link, u64>,
+    /// By a keyed hash of parent and name, which takes half the memory of the names themselves.
+    names: FxHashMap<u64, u64>,
+    hasher: RandomState,
     root: FileId,
     next_private: u64,
     next_generation: u32,
@@ -119,6 +122,7 @@ impl Nodes {
         Self {
             nodes: nodes.into_iter().collect(),
             names: FxHashMap::default(),
+            hasher: RandomState::new(),
             root: root.id,
             next_private: PRIVATE,
             next_generation: 0,
@@ -144,7 +148,11 @@ impl Nodes {
     }
 
     pub fn child(&self, parent: u64, name: &OsStr) -> Option<u64> {
-        self.names.get(&(parent, name.into())).copied()
+        self.names.get(&self.key(parent, name)).copied()
+    }
+
+    fn key(&self, parent: u64, name: &OsStr) -> u64 {
+        self.hasher.hash_one((parent, name))
     }
 
     pub fn parent(&self, id: u64) -> Option<u64> {
@@ -159,8 +167,7 @@ impl Nodes {
 
     /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`.
     pub fn intern(&mut self, parent: u64, name: &OsStr, stat: &Stat, layer: Layer) -> u64 {
-        let link: Link = (parent, name.into());
-        let named = self.names.get(&link).copied();
+        let named = self.child(parent, name);
         let id = match layer {
             Layer::Private => {
                 named.filter(|id| self.nodes.get(id).is_some_and(|node| node.layer == layer)).unwrap_or_else(|| {
@@ -192,40 +199,33 @@ impl Nodes {
             }
         }
         if reused || named != Some(id) {
-            self.attach(id, link, stat.nlink > 1 && !stat.is_dir());
+            self.link(id, parent, name, stat.nlink > 1 && !stat.is_dir());
         }
         id
     }
 
     /// Gives `id` a name, taking it from any other node. Unless the file `has_others`, this is its only one.
     pub fn link(&mut self, id: u64, parent: u64, name: &OsStr, has_others: bool) {
-        self.attach(id, (parent, name.into()), has_others);
-    }
-
-    fn attach(&mut self, id: u64, link: Link, has_others: bool) {
-        self.detach(&link);
+        self.unlink(parent, name);
         if !has_others {
             self.detach_all(id);
         }
         let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT) else { return };
-        if let Some(earlier) = node.link.replace(link.clone()) {
+        if let Some(earlier) = node.link.replace((parent, name.into())) {
             node.rare.get_or_insert_default().links.push(earlier);
         }
-        self.names.insert(link, id);
+        self.names.insert(self.key(parent, name), id);
     }
 
     /// Takes a name from its node, and returns the node.
     pub fn unlink(&mut self, parent: u64, name: &OsStr) -> Option<u64> {
-        self.detach(&(parent, name.into()))
-    }
-
-    fn detach(&mut self, link: &Link) -> Option<u64> {
-        let id = self.names.remove(link)?;
+        let id = self.names.remove(&self.key(parent, name))?;
+        let is_it = |link: &Link| link.0 == parent && *link.1 == *name;
         let node = self.nodes.get_mut(&id)?;
-        if node.link.as_ref() == Some(link) {
+        if node.link.as_ref().is_some_and(is_it) {
             node.link = node.rare.as_mut().and_then(|rare| rare.links.pop());
         } else if let Some(rare) = &mut node.rare {
-            rare.links.retain(|other| other != link);
+            rare.links.retain(|other| !is_it(other));
         }
         Some(id)
     }
@@ -233,7 +233,7 @@ impl Nodes {
     fn detach_all(&mut self, id: u64) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         for link in node.link.take().into_iter().chain(node.rare.iter_mut().flat_map(|rare| rare.links.drain(..))) {
-            self.names.remove(&link);
+            self.names.remove(&self.hasher.hash_one((link.0, &*link.1)));
         }
     }
 
@@ -303,7 +303,7 @@ impl Nodes {
         self.nodes.keys().copied().collect()
     }
 
-    pub fn names(&self) -> Vec<(u64, Arc<OsStr>)> {
-        self.names.keys().cloned().collect()
+    pub fn names(&self) -> Vec<Link> {
+        self.nodes.values().flat_map(|node| node.links()).cloned().collect()
     }
 }
