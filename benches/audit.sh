@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Reads a log of a million events in each mode, and prints the best of five runs. Needs GNU time.
+# Reads a log of a million events in three modes, and prints the best of five runs. Needs GNU time.
 # VEILFS=path measures that program and builds nothing.
 set -euo pipefail
 repo=$(realpath "$(dirname "$0")/..")
@@ -23,19 +23,20 @@ awk 'BEGIN {
   }
 }' >"$log"
 
-# Prints "SECONDS KILOBYTES".
+# Prints "SECONDS USER SYSTEM KILOBYTES".
 best() {
   for _ in 1 2 3 4 5; do
-    command time --quiet --output "$work/time" --format '%e %M' "$@" >/dev/null || (($? == 1))
+    command time --quiet --output "$work/time" --format '%e %U %S %M' "$@" >/dev/null || (($? == 1))
     cat "$work/time"
   done | sort -n | sed -n 1p
 }
 
 "$VEILFS" audit --audit-log "$log" --summary | sed -n 1p
 read -r base _ < <(best sha256sum "$log")
-printf '%s, which sha256sum reads in %s s\n\n%-20s %8s %14s %9s\n' \
-  "$(du -h "$log" | cut -f 1)" "$base" mode seconds '/ sha256sum' 'peak MB'
-for mode in --summary --html --check --json '--since=2026-01-01'; do
+printf '%s, which sha256sum reads in %s s\n\n%-20s %8s %14s %12s %9s\n' \
+  "$(du -h "$log" | cut -f 1)" "$base" mode seconds '/ sha256sum' 'CPU seconds' 'peak MB'
+for mode in --summary --html --check; do
   best "$VEILFS" audit --audit-log "$log" "$mode" |
-    awk -v mode="$mode" -v base="$base" '{ printf "%-20s %8.2f %14.2f %9.1f\n", mode, $1, $1 / base, $2 / 1024 }'
+    awk -v mode="$mode" -v base="$base" \
+      '{ printf "%-20s %8.2f %14.2f %12.2f %9.1f\n", mode, $1, $1 / base, $2 + $3, $4 / 1024 }'
 done

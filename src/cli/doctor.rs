@@ -50,6 +50,9 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
             }
         }
         match problems {
+            0 if findings.iter().any(|finding| finding.status == Status::Note) => {
+                print("\nThis machine can mount a view and confine an agent, within the notes above.")?;
+            }
             0 => print("\nThis machine can mount a view and confine an agent.")?,
             _ => print(format_args!("\n{} to fix.", count(problems, "problem")))?,
         }

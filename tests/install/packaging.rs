@@ -34,7 +34,8 @@ fn the_manual_has_a_page_for_each_command_in_the_help() {
 fn the_debian_package_holds_a_working_program_and_its_files() {
     isolated(|shop| {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/deb.sh");
-        let package = shop.outside(&format!("VEILFS=../bin/veilfs '{script}' ../dist")).ok();
+        let package =
+            shop.outside(&format!("DPKG_DEB_COMPRESSOR_TYPE=none VEILFS=../bin/veilfs '{script}' ../dist")).ok();
         let package = package.trim();
         assert!(shop.outside(&format!("dpkg-deb --field {package} Depends")).ok().contains("fuse3"));
         shop.outside(&format!(

@@ -50,8 +50,12 @@ impl Finding {
         Self { status: Status::Fail, cause: Some(cause), fix: Some(fix.into()), ..Self::ok(detail) }
     }
 
+    fn note(missing: &str, fix: &str) -> Self {
+        Self { status: Status::Note, fix: Some(fix.into()), ..Self::ok(missing) }
+    }
+
     fn note_unless(present: bool, ok: &str, missing: &str, fix: &str) -> Self {
-        if present { Self::ok(ok) } else { Self { status: Status::Note, fix: Some(fix.into()), ..Self::ok(missing) } }
+        if present { Self::ok(ok) } else { Self::note(missing, fix) }
     }
 
     fn after_device() -> Self {
@@ -60,12 +64,6 @@ impl Finding {
 }
 
 pub(super) fn diagnose(facts: &Facts) -> Vec<Finding> {
-    let landlock = Finding::note_unless(
-        facts.landlock,
-        "available",
-        "not available, so the sandbox lacks its second wall",
-        "use Linux 5.13 or later, with landlock in the lsm= boot parameter",
-    );
     let ptrace = Finding::note_unless(
         !facts.settings.ptrace_off,
         "allowed",
@@ -84,7 +82,7 @@ pub(super) fn diagnose(facts: &Facts) -> Vec<Finding> {
         ("device", device(facts)),
         ("mount", mount(facts)),
         ("sandbox", sandbox(facts)),
-        ("landlock", landlock),
+        ("landlock", landlock(facts)),
         ("ptrace", ptrace),
         ("git", git),
         ("allow-other", allow_other),
@@ -98,7 +96,27 @@ fn kernel(facts: &Facts) -> Finding {
         false => Finding::fail(
             "kernel",
             format!("Linux {} does not offer openat2 here", facts.kernel),
-            "use Linux 5.6 or later, and a container runtime whose seccomp profile knows the call",
+            "use Linux 5.13 or later, and a container runtime whose seccomp profile knows the call",
+        ),
+    }
+}
+
+/// A note and no failure, since the user's config may already accept the loss.
+fn landlock(facts: &Facts) -> Finding {
+    let accept = "add to ~/.config/veilfs/config.toml: [sandbox] optional =";
+    match facts.landlock {
+        true => Finding::note_unless(
+            facts.socket_scope,
+            "available",
+            "it cannot close abstract sockets before Linux 6.12, so `veilfs run` asks you to choose",
+            &format!("set [network] allow in the policy\nor {accept} [\"socket-scope\"]"),
+        ),
+        false => Finding::note(
+            "not available, so `veilfs run` starts only if you accept that",
+            &format!(
+                "use Linux 6.12 or later, with landlock in the lsm= boot parameter\n\
+                 or {accept} [\"landlock\", \"socket-scope\"]"
+            ),
         ),
     }
 }
@@ -252,6 +270,7 @@ mod tests {
             mounting,
             sandbox: Err(sandbox),
             landlock: true,
+            socket_scope: true,
             git: true,
             allow_other: true,
             settings: Settings { apparmor: true, apparmor_restricts: true, ..settings },

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr};
+use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::thread::CapabilitySet;
 
@@ -22,6 +22,7 @@ pub(super) struct Facts {
     pub mounting: Mounting,
     pub sandbox: Outcome,
     pub landlock: bool,
+    pub socket_scope: bool,
     pub git: bool,
     pub allow_other: bool,
     pub settings: Settings,
@@ -68,7 +69,7 @@ impl Facts {
             },
             (false, None) => Mounting::NoHelper,
         };
-        let landlock = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+        let landlock = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
         let program = shown(super::program()?);
         Ok(Self {
             program: shlex::try_quote(&program).map_or_else(|_| "veilfs".into(), String::from),
@@ -78,7 +79,8 @@ impl Facts {
             device: trial::open_device().map(drop).map_err(|cause| cause.raw_os_error().unwrap_or(libc::EIO)),
             mounting,
             sandbox: Trial::Sandbox.run(scratch.path()),
-            landlock: landlock.handle_access(AccessFs::from_all(ABI::V1)).and_then(Ruleset::create).is_ok(),
+            landlock: landlock().handle_access(AccessFs::from_all(ABI::V2)).and_then(Ruleset::create).is_ok(),
+            socket_scope: landlock().scope(Scope::AbstractUnixSocket).and_then(Ruleset::create).is_ok(),
             git: on_path("git").is_some(),
             allow_other: admin || read("/etc/fuse.conf").lines().any(|line| line.trim() == "user_allow_other"),
             settings: Settings::read(),
