@@ -171,3 +171,17 @@ fn explain_names_the_verdict_the_rule_and_its_file() {
         );
     });
 }
+
+#[test]
+fn the_library_mounts_a_view_and_unmounts_it_on_drop() {
+    isolated(|shop| {
+        let mut options = veilfs::MountOptions::default();
+        options.read_only = true;
+        let mount = veilfs::Mount::new(&shop.real, &shop.view, &options).unwrap();
+        assert!(mount.summary().contains("read-only"));
+        assert_no_secret(shop.inside("cat app.yml .env").ok());
+        assert_eq!(veilfs::Mount::new(&shop.real, &shop.view, &options).err().map(|error| error.exit_code()), Some(2));
+        drop(mount);
+        assert!(!is_mounted(shop));
+    });
+}

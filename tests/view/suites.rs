@@ -69,3 +69,20 @@ fn pnpm_installs_the_same_tree_from_local_tarballs() {
         assert_eq!(shop.inside(&install).ok(), shop.shell(&shop.home, &install).ok());
     });
 }
+
+#[test]
+#[ignore = "needs node"]
+fn a_node_watcher_on_one_file_hears_of_an_outside_save() {
+    isolated(|shop| {
+        shop.mount();
+        for save in ["echo more >> ../shop/README.md", "sed -i s/more/less/ ../shop/README.md"] {
+            let watch = format!(
+                "fs.watch('README.md', () => {{ console.log('heard'); process.exit() }}); child_process.exec('{save}')"
+            );
+            assert_eq!(
+                shop.inside(&format!("cat README.md >/dev/null; timeout 30 node -e \"{watch}\"")).ok(),
+                "heard\n"
+            );
+        }
+    });
+}
