@@ -16,7 +16,8 @@ use crate::error::{Context, Error, Result};
 use crate::sys::process;
 
 /// Tells the keeper to end the sandbox. The kernel sends it when the host dies.
-pub(super) const END: rustix::process::Signal = rustix::process::Signal::USR1;
+/// Nobody sends this one to a whole job, which the keeper is part of at first.
+pub(super) const END: rustix::process::Signal = rustix::process::Signal::POWER;
 
 const NAMESPACE_FIX: &str = "veilfs needs unprivileged user namespaces; `veilfs doctor` says how to allow them";
 
@@ -104,7 +105,7 @@ fn mount_view() -> Result<(File, OwnedFd)> {
 fn keep(init: Pid, view: &OwnedFd, own_descriptors: &File) -> Result<ExitCode> {
     // Out of the user's job, so that killing the job leaves someone to clear up.
     let _ = rustix::process::setsid();
-    SigSet::from(Signal::SIGUSR1).wait().context(|| "cannot wait for the host")?;
+    SigSet::from(Signal::SIGPWR).wait().context(|| "cannot wait for the host")?;
     let _ = rustix::process::kill_process(init, rustix::process::Signal::KILL);
     // A killed host cannot exit while one of its own threads waits for the view. Only a forced unmount frees it.
     if rustix::process::fchdir(own_descriptors).is_ok() {
