@@ -8,10 +8,12 @@ use std::time::SystemTime;
 
 use bstr::ByteSlice;
 
+use super::dir::Dir;
 use super::exchange::Exchange;
 use super::journal::Fact;
 use super::object::{Id, Kind, Object};
 use super::path::TreePath;
+use super::real::Repository;
 use super::refs::REPLACEMENTS;
 use super::store::{Found, loose_path, private_repository};
 use super::{command, pack};
@@ -21,6 +23,8 @@ use crate::error::{Context, Error, Result};
 pub(super) const DERIVED: &str = "pack-veilfs";
 /// Up to this many objects are written loose, since every pack slows every git command a little.
 const LOOSE: usize = 40;
+/// More objects than this are packed on several cores.
+const SPLIT: usize = 1000;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Purpose {
@@ -52,7 +56,7 @@ impl Batch {
 
 impl Exchange {
     /// Writes the copies and the fresh objects, then what makes git use them, then the journal.
-    pub fn install(&mut self, batch: Batch) -> Result<()> {
+    pub fn install(&mut self, mut batch: Batch) -> Result<()> {
         if batch.purpose == Purpose::Follow && batch.copies.len() + self.shadow.fresh.len() <= LOOSE {
             for &(id, _) in &batch.copies {
                 let Found::Object(object) = self.real.find(id)? else {
@@ -65,7 +69,7 @@ impl Exchange {
                 self.installed.insert(loose_path(id).into());
             }
         } else {
-            self.install_copies(&batch)?;
+            self.install_copies(&mut batch)?;
             self.install_fresh(&batch)?;
         }
         self.shadow.rest();
@@ -84,40 +88,25 @@ impl Exchange {
         self.install_pack(pack.checksum, [self.dir.stage(&pack.data)?, self.dir.stage(&pack.index)?], batch)
     }
 
-    /// Objects are named one by one and the pack is not thin, so no delta can rest on an object that was left out.
-    fn install_copies(&mut self, batch: &Batch) -> Result<()> {
-        if batch.copies.is_empty() {
-            return Ok(());
-        }
-        let line = |(id, path): &(Id, TreePath)| format!("{id} {path}\n");
-        let base = self.dir.scratch()?;
-        let window = if batch.purpose == Purpose::Deepen { "--window=10" } else { "--window=0" };
-        // Git makes its temporary files in the object directory, and the real one may be on another filesystem.
-        let git = private_repository(&self.dir, self.shadow.format)?;
-        let mut write = git.command(["pack-objects", "-q", "--delta-base-offset", "--threads=1", window]);
-        let objects = self.repository.common.join("objects").into_os_string().into_vec();
-        let objects = [b"\"", &objects.replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat();
-        write
-            .env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects))
-            .env("GIT_CONFIG_GLOBAL", "/dev/null");
-        let mut input: String = batch.copies.iter().map(line).collect();
-        if batch.purpose == Purpose::Deepen {
+    fn install_copies(&mut self, batch: &mut Batch) -> Result<()> {
+        let mut made = Vec::new();
+        let mut share = batch.copies.len().max(1);
+        if batch.purpose == Purpose::Deepen && !batch.copies.is_empty() {
             // Versions of a sanitized tree or blob differ little, so git makes deltas of them too.
-            let is_content = |_: &Id, object: &mut Object| matches!(object.kind, Kind::Tree | Kind::Blob);
-            let made: Vec<_> = self.shadow.fresh.extract_if(is_content).collect();
-            input.extend(made.iter().map(|(id, _)| format!("{id}\n")));
-            let pack = pack::pack(self.shadow.format, made.iter().map(|(id, object)| (id, object)));
-            let file = |extension| git.git_dir.join("objects/pack/made").with_extension(extension);
-            let written = fs::write(file("pack"), pack.data).and_then(|()| fs::write(file("idx"), pack.index));
-            written.context(|| "cannot write a pack")?;
+            made.extend(self.shadow.fresh.extract_if(|_, object| matches!(object.kind, Kind::Tree | Kind::Blob)));
+        } else if share > SPLIT {
+            // The user waits, and git writes a pack on one core. A path's versions stay together, for their deltas.
+            batch.copies.sort_by(|a, b| a.1.cmp(&b.1));
+            share = share.div_ceil(std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4)));
         }
-        let checksum = command::run(write.args(["--compression=1", "--max-pack-size=0"]).arg(&base), input.as_bytes())?;
-        let checksum =
-            Id::parse(checksum.trim_end()).ok_or_else(|| Error::failure("git pack-objects named no pack"))?;
-        let file = |extension| {
-            base.with_file_name(format!("{}-{checksum}.{extension}", base.file_name().unwrap_or_default().display()))
-        };
-        self.install_pack(checksum, [file("pack"), file("idx")], batch)
+        let window = if batch.purpose == Purpose::Deepen { "--window=10" } else { "--window=0" };
+        let (dir, repository, made) = (&*self.dir, &self.repository, &made[..]);
+        let packs: Vec<_> = std::thread::scope(|scope| {
+            let start = |copies| scope.spawn(move || pack_copies(dir, repository, copies, made, window));
+            let writers: Vec<_> = batch.copies.chunks(share).map(start).collect();
+            writers.into_iter().map(|it| it.join().unwrap_or_else(|_| Err(Error::failure("cannot pack")))).collect()
+        });
+        packs.into_iter().try_for_each(|pack| pack.and_then(|(sum, files)| self.install_pack(sum, files, batch)))
     }
 
     fn install_pack(&mut self, checksum: Id, [data, index]: [PathBuf; 2], batch: &Batch) -> Result<()> {
@@ -155,4 +144,33 @@ impl Exchange {
             self.dir.ensure("shallow", lines.concat().as_bytes())
         }
     }
+}
+
+/// Packs real objects and `made` ones in the stage. Objects are named one by one and the pack is not thin, so no delta
+/// can rest on an object that was left out.
+fn pack_copies(
+    dir: &Dir,
+    repository: &Repository,
+    copies: &[(Id, TreePath)],
+    made: &[(Id, Object)],
+    window: &str,
+) -> Result<(Id, [PathBuf; 2])> {
+    // Git makes its temporary files in the object directory, and the real one may be on another filesystem.
+    let git = private_repository(dir, repository.format)?;
+    if !made.is_empty() {
+        let pack = pack::pack(repository.format, made.iter().map(|(id, object)| (id, object)));
+        let file = |extension| git.git_dir.join("objects/pack/made").with_extension(extension);
+        let written = fs::write(file("pack"), pack.data).and_then(|()| fs::write(file("idx"), pack.index));
+        written.context(|| "cannot write a pack")?;
+    }
+    let objects = repository.common.join("objects").into_os_string().into_vec();
+    let objects = [b"\"", &objects.replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat();
+    let mut write =
+        git.command(["pack-objects", "-q", "--delta-base-offset", "--threads=1", "--compression=1", window]);
+    write.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects)).env("GIT_CONFIG_GLOBAL", "/dev/null");
+    let lines = copies.iter().map(|(id, path)| format!("{id} {path}\n"));
+    let input: String = lines.chain(made.iter().map(|(id, _)| format!("{id}\n"))).collect();
+    let checksum = command::run(write.arg("new"), input.as_bytes())?;
+    let checksum = Id::parse(checksum.trim_end()).ok_or_else(|| Error::failure("git pack-objects named no pack"))?;
+    Ok((checksum, ["pack", "idx"].map(|extension| git.git_dir.join(format!("new-{checksum}.{extension}")))))
 }

@@ -56,6 +56,16 @@ fn with_no_secret_the_agents_commit_keeps_its_id() {
 }
 
 #[test]
+fn over_a_thousand_files() {
+    isolated(|shop| {
+        (0..1100).for_each(|n| shop.write(format!("many/{}/{n}", n % 10), n.to_string()));
+        shop.commit_all();
+        works(shop);
+        assert_eq!(shop.inside("git grep -c . HEAD -- many | wc -l").ok(), "1100\n");
+    });
+}
+
+#[test]
 fn shallow() {
     isolated(|shop| {
         from_origin(shop, "git clone -q --depth 1 file://$PWD/origin shop");
