@@ -69,25 +69,29 @@ fn play(shop: &Shop, seed: u64) {
 }
 
 macro_rules! seeds {
-    ($($name:ident = $seed:literal)*) => {$(
+    ($($(#[$attribute:meta])? $name:ident = $seed:literal)*) => {$(
         #[test]
+        $(#[$attribute])?
         fn $name() {
             mounted("", |shop| play(shop, $seed));
         }
     )*};
 }
 
-seeds!(first_seed = 1 second_seed = 2 third_seed = 3);
-
-#[test]
-#[ignore = "takes minutes"]
-fn twenty_more_seeds() {
-    mounted("cp -a . ../pristine", |shop| {
-        for seed in 100..120 {
-            play(shop, seed);
-            shop.unmount();
-            shop.shell(&shop.dir, "rm -rf shop home/.local && cp -a pristine shop").ok();
-            shop.mount();
-        }
-    });
+seeds! {
+    seed_1 = 1
+    seed_2 = 2
+    seed_3 = 3
+    #[ignore = "more of the same"] seed_4 = 4
+    #[ignore = "more of the same"] seed_5 = 5
+    #[ignore = "more of the same"] seed_6 = 6
+    #[ignore = "more of the same"] seed_7 = 7
+    #[ignore = "more of the same"] seed_8 = 8
+    #[ignore = "more of the same"] seed_9 = 9
+    #[ignore = "more of the same"] seed_10 = 10
+    #[ignore = "more of the same"] seed_11 = 11
+    #[ignore = "more of the same"] seed_12 = 12
+    #[ignore = "more of the same"] seed_13 = 13
+    #[ignore = "more of the same"] seed_14 = 14
+    #[ignore = "more of the same"] seed_15 = 15
 }

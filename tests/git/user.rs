@@ -91,3 +91,13 @@ fn a_late_env_file_is_no_untracked_file() {
         assert_eq!(shop.inside(STATUS).ok(), "");
     });
 }
+
+#[test]
+fn ignore_rules_saved_with_a_bom_and_crlf_apply() {
+    mounted(
+        "printf '\\xef\\xbb\\xbf*.tmp\\r\\n# a note\\r\\nmy notes' > .git/info/exclude && touch a.tmp 'my notes' b",
+        |shop| {
+            assert_eq!(shop.inside(STATUS).ok(), "?? b\n");
+        },
+    );
+}
