@@ -7,7 +7,7 @@ use super::custom::{CustomRule, LazyRegex};
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct File {
-    rules: Vec<Rule>,
+    rules: Vec<toml::Spanned<Rule>>,
     allowlist: Option<Allowlist>,
     allowlists: Vec<Allowlist>,
 }
@@ -17,6 +17,8 @@ struct File {
 struct Rule {
     id: String,
     regex: Option<toml::Spanned<String>>,
+    path: Option<String>,
+    #[serde(alias = "secretgroup")]
     secret_group: usize,
     entropy: f64,
     keywords: Vec<String>,
@@ -100,8 +102,13 @@ pub(crate) fn rules(text: &str) -> Result<Vec<CustomRule>, Fault> {
     let global = file.allowlist.iter().chain(&file.allowlists);
     let global = global.map(|list| Ok((&list.target_rules, list.exceptions()?))).collect::<Result<Vec<_>, Fault>>()?;
     let mut rules = Vec::new();
-    for rule in &file.rules {
-        let Some(pattern) = &rule.regex else { continue };
+    for (at, rule) in file.rules.iter().map(|rule| (rule.span().start, rule.get_ref())) {
+        let pattern = match rule.regex.as_ref().filter(|regex| !regex.get_ref().is_empty()) {
+            Some(pattern) => pattern,
+            // It goes by path alone, or adds exceptions to one of gitleaks's own rules.
+            None if rule.path.is_some() || rule.allowlist.is_some() || !rule.allowlists.is_empty() => continue,
+            None => return Err((at, "this rule has no regex".into())),
+        };
         let applies = global.iter().filter(|(targets, _)| targets.is_empty() || targets.contains(&rule.id));
         let mut except: Vec<_> = applies.flat_map(|(_, exceptions)| exceptions.iter().cloned()).collect();
         for list in rule.allowlist.iter().chain(&rule.allowlists) {

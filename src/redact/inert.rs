@@ -92,8 +92,10 @@ pub(super) fn is_stand_in(value: &[u8]) -> bool {
     const TELLS: &str = "your yours example placeholder changeme replace insert here redacted dummy xxx xxxx xxxxx";
     let phrase = words(value).any(|word| word.len() >= 3 && listed(TELLS, word) || word.starts_with(b"your"))
         && !is_random(value);
-    let variable_name =
-        value.contains(&b'_') && value.iter().all(|&byte| byte.is_ascii_uppercase() || byte == b'_') && is_wordy(value);
+    let name = value.strip_prefix(b"@").unwrap_or(value);
+    let variable_name = name.contains(&b'_')
+        && name.iter().all(|&byte| byte.is_ascii_uppercase() || byte == b'_' || byte.is_ascii_digit() && name != value)
+        && (is_wordy(name) || name != value);
     listed(KEYWORDS, value)
         || phrase
         || variable_name

@@ -53,6 +53,7 @@ impl Kind {
         let translated = || dir.split_str("/").any(|part| listed("locale locales i18n l10n lang translations", part));
         Self(match by_name(name, stem).unwrap_or_else(|| by_extension(stem, extension)) {
             Syntax::Config | Syntax::Quoted | Syntax::Shell if is_template(stem) || translated() => Syntax::Sample,
+            Syntax::Text if extension == b"md" && dir.split_str("/").any(|part| listed("doc docs", part)) => Syntax::Manual,
             syntax => syntax,
         })
     }

@@ -96,6 +96,11 @@ pub(super) fn is_public(name: &[u8]) -> bool {
     has("public publishable") && !has("secret password private")
 }
 
+/// Whether `text` ends in a word such as `GPG`, after which a key is no secret.
+pub(super) fn ends_harmlessly(text: &[u8]) -> bool {
+    text.rsplit(|&byte| byte == b' ').next().is_some_and(|word| listed("gpg pgp", word))
+}
+
 /// Whether the name ends in a word such as `id` or `host`.
 pub(super) fn is_descriptive(name: &[u8]) -> bool {
     let last = pieces(name).filter(|piece| piece[0].is_ascii_alphabetic()).last().unwrap_or_default();

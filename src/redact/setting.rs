@@ -34,7 +34,11 @@ impl<'a> Setting<'a> {
             assignment::opening(text, name_end).filter(|value| !is_hopeless(value, &text[value.start..], syntax))?;
         let start = assignment::name_start(text, inside);
         let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));
-        let meaning = names::meaning(name)?;
+        // In prose, the word before the name belongs to it, and a full stop ends it.
+        let is_prose = name.ends_with(b".") && value.link == Link::Space || before.strip_suffix(b" ").is_some_and(names::ends_harmlessly);
+        // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
+        let is_field = value.link == Link::Colon && before.ends_with(b":") && value.start == name_end + 1;
+        let meaning = names::meaning(name).filter(|_| !is_prose && !is_field)?;
         let meaning = if syntax == Syntax::Command && value.link != Link::Space { Meaning::Password } else { meaning };
         // `${NAME:-default}`
         value.start += usize::from(before.ends_with(b"${") && text[value.start..].starts_with(b"-"));
@@ -148,6 +152,9 @@ impl<'a> Setting<'a> {
 
     fn unquoted_extent(&self, rest: &[u8], bar: Bar) -> Option<(usize, Bar)> {
         let (link, syntax) = (self.value.link, self.syntax);
+        if link == Link::Loose && self.name_quoted {
+            return None;
+        }
         let code = matches!(syntax, Syntax::Source | Syntax::Quoted);
         if self.in_connection_string() {
             let len = run(rest, |byte| byte >= b' ' && !b";\"'`<".contains(&byte));
@@ -202,8 +209,7 @@ impl<'a> Setting<'a> {
         let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
         let bar = match link {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
-            // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
-            Link::Colon if self.before.ends_with(b":") => return None,
+            
             Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
             Link::Space | Link::Loose => Bar::Random,
             // A target in a Makefile.

@@ -83,6 +83,8 @@ fn references_and_settings_about_secrets_stay() {
         ("locales/de.json", r#"{"password": "Passwort"}"#),
         ("en.json", r#"{"password": "Password", "wrongPassword": "That did not work"}"#),
         (".env.example", "DB_PASSWORD=postgres\nAPI_KEY=«{b62:32}»\n"),
+        ("a.txt", "GPG key: {hex:40}\nIt needs no password. [#1473](x)\nurn:ietf:oauth:jwk:{b62:40}\n"),
+        ("docs/api.md", "connect(secret='internal')\n"),
         ("nginx.conf", "proxy_pass http://app:3000;\n"),
     ]);
 }

@@ -75,5 +75,6 @@ fn a_gitleaks_file_adds_rules_and_excepts_only_from_them() {
 #[test]
 fn a_bad_regex_is_refused_without_being_quoted() {
     assert_eq!(LazyRegex::new("hunter22(").unwrap_err(), "bad regex: unclosed group");
+    assert_eq!(gitleaks::rules("[[rules]]\nid = 'a'\nregexp = 'b'").unwrap_err().1, "this rule has no regex");
     assert!(LazyRegex::new("(a{1000}){1000}").unwrap_err().contains("too large"));
 }
