@@ -125,7 +125,7 @@ impl CustomRule {
     }
 
     fn find(&self, text: &[u8], starts: Range<usize>, found: &mut Vec<Found>) {
-        let regex = self.regex.get();
+        let (regex, starts) = (self.regex.get(), starts.start..starts.end.min(text.len()));
         let mut at = starts.start;
         while let Some(whole) = regex.find_at(text, at).filter(|whole| whole.start() < starts.end) {
             let groups = (regex.captures_len() > 1).then(|| regex.captures_at(text, whole.start())).flatten();
@@ -138,7 +138,7 @@ impl CustomRule {
             let secret = secret.unwrap_or(whole);
             let value = secret.as_bytes();
             let excepted = self.except.iter().any(|except| except.get().is_match(value));
-            if !excepted && (self.entropy <= 0.0 || entropy(value) > self.entropy) {
+            if value.len() >= 4 && !excepted && (self.entropy <= 0.0 || entropy(value) > self.entropy) {
                 let mut one = Found::by_value(text, secret.range(), self.id.clone());
                 if one.is_strong() && value.starts_with(self.prefix()) {
                     one.form = Form::Strong { prefix: self.prefix().len() };

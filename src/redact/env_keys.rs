@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 use regex::bytes::Regex;
 
 use super::dotenv::{self, Item};
-use super::found::{self, Form, Found};
+use super::found::{Form, Found};
 use super::inert::listed;
 use super::kind::Syntax;
 use super::names::{self, Meaning};
@@ -114,10 +114,7 @@ impl Reader {
                 }
             }
         }
-        let mut by_rules = Vec::new();
-        engine.search(text, 0..text.len(), Syntax::Config, 0, &mut by_rules);
-        found.append(&mut by_rules);
-        found::merge(&mut found);
+        engine.search(text, 0..text.len(), Syntax::Config, 0, &mut found);
         let mut masked = 0;
         let span = |found: Found| {
             let before = std::mem::replace(&mut masked, found.range.end);

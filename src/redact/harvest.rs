@@ -5,11 +5,11 @@ use std::path::Path;
 use bstr::ByteSlice;
 use percent_encoding::percent_decode;
 
-use super::found::Form;
+use super::found::{self, Form};
 use super::kind::{Kind, Syntax, is_env_file};
 use super::texture::{self, BOM, head, is_random};
 use super::wide::Wide;
-use super::{Engine, dotenv, inert, known, names, pem};
+use super::{Engine, KNOWN_RULE, dotenv, inert, known, names, pem};
 use crate::secret::Secret;
 
 /// How much of a file is read for values.
@@ -47,8 +47,10 @@ impl Engine {
             syntax @ (Syntax::Source | Syntax::Quoted) => syntax,
             _ => Syntax::Config,
         };
-        let mut found = Vec::new();
-        self.with_patterns(Vec::new()).search(text, 0..text.len(), syntax, 0, &mut found);
+        // An untrusted rule could pick a guessable part of the file, and see from a list of guesses what it holds.
+        let mut found = self.search_trusted(text, 0..text.len(), syntax);
+        found.retain(|one| *one.rule != *KNOWN_RULE);
+        found::merge(&mut found);
         let is_line = |form| matches!(form, Form::Line(_));
         for group in found.chunk_by(|a, b| {
             is_line(a.form) && is_line(b.form) && !text[a.range.end..b.range.start].contains_str(pem::BEGIN)

@@ -38,7 +38,7 @@ pub(super) enum Syntax {
 pub(crate) struct Kind(pub(super) Syntax);
 
 impl Kind {
-    pub const TEXT: Self = Self(Syntax::Text);
+    
 
     /// `path` is relative to the project.
     pub fn of(path: &Path) -> Self {

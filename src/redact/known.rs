@@ -23,8 +23,9 @@ const URL_SCRIPT: &AsciiSet = &URL_PART.remove(b'!').remove(b'*').remove(b'\'').
 
 /// Whether a value may be masked everywhere.
 pub(super) fn is_strong(value: &[u8]) -> bool {
-    value.len() >= 10
-        && bits(value) >= MIN_BITS
+    let mut seen = [false; 256];
+    let distinct = value.iter().filter(|&&byte| !std::mem::replace(&mut seen[usize::from(byte)], true)).count();
+    value.len() >= 10 && distinct >= 7 && bits(value) >= MIN_BITS
         && !inert::is_stand_in(value)
         && !placeholder::touches(value, &(0..value.len()))
 }
@@ -104,7 +105,7 @@ impl Pattern {
             !is_wordy(part) && part[0] != part[1] && part[2] != part[3]
         };
         // Tokens of one provider share their start.
-        let first = (last / 2..=last).find(rare).unwrap_or(last);
+        let first = (last / 2..=last).chain(0..last / 2).find(rare).unwrap_or(last);
         if self.wraps && first >= 5 { vec![first, first - 5] } else { vec![first] }
     }
 

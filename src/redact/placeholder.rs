@@ -94,7 +94,9 @@ pub(super) fn touches(text: &[u8], range: &Range<usize>) -> bool {
     let end = range.end + run(head(&text[range.end..], LABEL.len()), symbol);
 
     let padding = range.len() >= 8 && text[range.clone()].iter().all(|&byte| byte == b'X');
-    padding || text[start..end].contains_str(LABEL) || text[range.clone()].split(|&byte| !symbol(byte)).any(is_short)
+    padding || text[start..end].contains_str(LABEL) || is_short(&text[range.clone()])
+        // The shortest forms turn up by chance between the slashes of base64.
+        || text[range.clone()].split(|&byte| !symbol(byte)).any(|word| word.len() >= 6 && is_short(word))
 }
 
 /// Hands out the placeholders of one file, so that different values never share one.
@@ -120,7 +122,7 @@ impl Mint {
             if len >= ROOMY {
                 return placeholder;
             }
-            if len < 4 || !self.taken.contains_key(&placeholder) || *used > last + MAX_PROBES {
+            if len < 2 || !self.taken.contains_key(&placeholder) || *used > last + MAX_PROBES {
                 self.taken.insert(placeholder.clone(), None);
                 return placeholder;
             }

@@ -173,7 +173,7 @@ impl Engine {
     }
 
     /// What the built-in and trusted rules and the known values find from the literals in `probes`.
-    fn search_trusted(&self, text: &[u8], probes: Range<usize>, syntax: Syntax) -> Vec<Found> {
+    pub(super) fn search_trusted(&self, text: &[u8], probes: Range<usize>, syntax: Syntax) -> Vec<Found> {
         let mut search = Search {
             engine: self,
             text,

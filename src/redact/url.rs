@@ -49,7 +49,7 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     let digits = run(password, |byte| byte.is_ascii_digit());
     let is_port = digits <= 5 && password.get(digits).is_some_and(|byte| b"/?#,;".contains(byte)) && digits > 0;
     let is_path = password.contains(&b'/') && user.contains(&b'.') && !is_random(password);
-    if is_port || is_path || password.is_empty() {
+    if is_port || is_path || password.is_empty() || password.starts_with(b"//") {
         return None;
     }
     if listed("x-oauth-basic x api_token", password) {

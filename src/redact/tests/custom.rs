@@ -29,6 +29,19 @@ fn an_untrusted_rule_cannot_spell_out_a_secret() {
 }
 
 #[test]
+fn an_untrusted_rule_sees_nothing_of_a_protected_file() {
+    let engine = with_rule(r"(?s)ADMIN=h.*?(PORT)|(SHOP_OWNER_AND_ADMIN=h)", false);
+    let [first, second] = ["hunter", "letter"].map(|value| {
+        let text = format!("SHOP_OWNER_AND_ADMIN={value}\nPORT=1\n");
+        assert!(engine.strong_values(Path::new(".env"), text.as_bytes()).is_empty());
+        let mut scanner = engine.env_scanner(Path::new(".env"));
+        scanner.feed(text.as_bytes());
+        scanner.finish()
+    });
+    assert_eq!(first, second);
+}
+
+#[test]
 fn an_untrusted_rule_leaves_other_findings_as_they_are() {
     let text = expand("token: ghp_{b62:36} # old\n");
     assert_eq!(masked(&with_rule(".+", false), "a.yml", &text)[7..47], masked(&engine(), "a.yml", &text)[7..47]);

@@ -159,6 +159,13 @@ fn thousands_of_short_passwords_get_different_placeholders() {
 }
 
 #[test]
+fn short_numbers_get_different_placeholders() {
+    let text: String = (0..20).map(|user| format!("{{\"u{user}_password\": 4821}}\n")).collect();
+    let spans = engine().scan(Path::new("a.json"), text.as_bytes());
+    assert_eq!(spans.iter().map(|span| &span.placeholder).collect::<std::collections::HashSet<_>>().len(), 20);
+}
+
+#[test]
 fn placeholders_are_recognised_and_the_word_is_not() {
     let count = |text: &[u8]| crate::redact::placeholders(text).count();
     for len in 8..80 {
