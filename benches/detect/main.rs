@@ -18,7 +18,7 @@ mod sys {
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+
 
 use base64::Engine as _;
 use bstr::ByteSlice;
@@ -84,10 +84,13 @@ fn corpus(engine: &Engine, dir: &Path, list: bool) {
         size / 1_000_000,
         all / plain
     );
+    files.retain(|(path, _)| redact::Kind::of(path) == redact::Kind::of(Path::new("a.rs")));
+    let size: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
+    println!("  source code: {} MB, {:.2} GB/s", size / 1_000_000, speed(size, 5, || scan(&files)));
     files.retain(|(_, bytes)| (2000..10_000).contains(&bytes.len()));
     let size: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
     let small = speed(size, 5, || scan(&files));
-    println!("  files of 2 to 10 KB: {small:.2} GB/s, {:.1} µs each", size as f64 / small / 1e3 / files.len() as f64);
+    println!("  source files of 2 to 10 KB: {small:.2} GB/s, {:.1} µs each", size as f64 / small / 1e3 / files.len() as f64);
     println!("  masked spans: {by_rule:?}");
 }
 
@@ -174,10 +177,10 @@ fn main() {
     let mut value = || (0..40).map(|_| rng.alphanumeric()).collect::<String>();
     let known: Vec<_> = (0..20).map(|_| Secret::new(value())).collect();
     let first = format!("port: 3000\ntoken: ghp_{}\n", value()).repeat(100);
-    let start = Instant::now();
+    let start = cpu_seconds();
     let engine = Engine::new([7; 32], &[], &[]).with_known(&known);
     assert_eq!(engine.scan(Path::new("app.yml"), first.as_bytes()).len(), 100);
-    println!("start-up with 20 known values and a first scan: {:.1?}", start.elapsed());
+    println!("start-up with 20 known values and a first scan: {:.1} ms", (cpu_seconds() - start) * 1e3);
 
     let list = std::env::args().any(|arg| arg == "--list");
     let paths: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with("--")).map(PathBuf::from).collect();
