@@ -19,7 +19,6 @@ use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 
-
 use base64::Engine as _;
 use bstr::ByteSlice;
 use redact::{Engine, Stream};
@@ -90,7 +89,10 @@ fn corpus(engine: &Engine, dir: &Path, list: bool) {
     files.retain(|(_, bytes)| (2000..10_000).contains(&bytes.len()));
     let size: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
     let small = speed(size, 5, || scan(&files));
-    println!("  source files of 2 to 10 KB: {small:.2} GB/s, {:.1} µs each", size as f64 / small / 1e3 / files.len() as f64);
+    println!(
+        "  source files of 2 to 10 KB: {small:.2} GB/s, {:.1} µs each",
+        size as f64 / small / 1e3 / files.len() as f64
+    );
     println!("  masked spans: {by_rule:?}");
 }
 

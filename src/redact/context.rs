@@ -63,7 +63,12 @@ pub(super) fn is_secret(value: &[u8], meaning: Meaning, bar: Bar) -> bool {
         (Meaning::Credential, Bar::Random) => is_token(value, 12),
         (Meaning::Token, Bar::Any) => is_token(value, 10),
         (Meaning::Token, _) => is_token(value, 13),
-        (Meaning::Key, _) => is_token(value, 24) && !value.iter().all(u8::is_ascii_digit) && !texture::is_uuid(value) && !texture::is_sequence(value),
+        (Meaning::Key, _) => {
+            is_token(value, 24)
+                && !value.iter().all(u8::is_ascii_digit)
+                && !texture::is_uuid(value)
+                && !texture::is_sequence(value)
+        }
     };
     likely && !inert::is_inert(value)
 }

@@ -38,8 +38,6 @@ pub(super) enum Syntax {
 pub(crate) struct Kind(pub(super) Syntax);
 
 impl Kind {
-    
-
     /// `path` is relative to the project.
     pub fn of(path: &Path) -> Self {
         let path = path.as_os_str().as_bytes();
@@ -53,7 +51,9 @@ impl Kind {
         let translated = || dir.split_str("/").any(|part| listed("locale locales i18n l10n lang translations", part));
         Self(match by_name(name, stem).unwrap_or_else(|| by_extension(stem, extension)) {
             Syntax::Config | Syntax::Quoted | Syntax::Shell if is_template(stem) || translated() => Syntax::Sample,
-            Syntax::Text if extension == b"md" && dir.split_str("/").any(|part| listed("doc docs", part)) => Syntax::Manual,
+            Syntax::Text if extension == b"md" && dir.split_str("/").any(|part| listed("doc docs", part)) => {
+                Syntax::Manual
+            }
             syntax => syntax,
         })
     }

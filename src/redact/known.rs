@@ -25,7 +25,9 @@ const URL_SCRIPT: &AsciiSet = &URL_PART.remove(b'!').remove(b'*').remove(b'\'').
 pub(super) fn is_strong(value: &[u8]) -> bool {
     let mut seen = [false; 256];
     let distinct = value.iter().filter(|&&byte| !std::mem::replace(&mut seen[usize::from(byte)], true)).count();
-    value.len() >= 10 && distinct >= 7 && bits(value) >= MIN_BITS
+    value.len() >= 10
+        && distinct >= 7
+        && bits(value) >= MIN_BITS
         && !inert::is_stand_in(value)
         && !placeholder::touches(value, &(0..value.len()))
 }

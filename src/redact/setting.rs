@@ -35,7 +35,8 @@ impl<'a> Setting<'a> {
         let start = assignment::name_start(text, inside);
         let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));
         // In prose, the word before the name belongs to it, and a full stop ends it.
-        let is_prose = name.ends_with(b".") && value.link == Link::Space || before.strip_suffix(b" ").is_some_and(names::ends_harmlessly);
+        let is_prose = name.ends_with(b".") && value.link == Link::Space
+            || before.strip_suffix(b" ").is_some_and(names::ends_harmlessly);
         // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
         let is_field = value.link == Link::Colon && before.ends_with(b":") && value.start == name_end + 1;
         let meaning = names::meaning(name).filter(|_| !is_prose && !is_field)?;
@@ -209,7 +210,7 @@ impl<'a> Setting<'a> {
         let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
         let bar = match link {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
-            
+
             Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
             Link::Space | Link::Loose => Bar::Random,
             // A target in a Makefile.

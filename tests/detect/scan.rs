@@ -17,7 +17,7 @@ fn the_table_lists_paths_lines_and_rules_but_no_value() {
             rows[..4],
             [
                 "PATH LINE VERDICT RULE",
-                ".env - emptied *.env",
+                ".env - emptied .env",
                 "app.yml 3 masked github-token",
                 "conf/prod/ - hidden /conf/prod/"
             ]
@@ -36,7 +36,7 @@ fn json_has_the_same_findings_and_fail_sets_the_exit_code() {
         let ran = shop.veilfs(&["scan", "--json", "--fail"]);
         let report: Value = serde_json::from_str(&ran.out).unwrap();
         assert_eq!((ran.code, &report["version"], ran.err.as_str()), (1, &json!(1), ""));
-        assert_eq!(report["findings"][0], json!({"path": ".env", "line": null, "verdict": "emptied", "rule": "*.env"}));
+        assert_eq!(report["findings"][0], json!({"path": ".env", "line": null, "verdict": "emptied", "rule": ".env"}));
         assert_eq!(
             report["findings"][2],
             json!({"path": "big.log", "line": 100_001, "verdict": "masked", "rule": "github-token"})

@@ -97,7 +97,15 @@ fn a_binary_key_is_masked_in_its_copies() {
 
 #[test]
 fn weak_values_are_not_known() {
-    for value in ["false", "postgres", "Summer2026!", "password12345678", "my_app_development", "123456789012", &"\0".repeat(512)] {
+    for value in [
+        "false",
+        "postgres",
+        "Summer2026!",
+        "password12345678",
+        "my_app_development",
+        "123456789012",
+        &"\0".repeat(512),
+    ] {
         assert_eq!(knowing(value).fingerprint(), engine().fingerprint(), "{value}");
     }
 }

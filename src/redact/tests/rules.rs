@@ -149,7 +149,6 @@ fn installed_packages_lose_only_providers_tokens() {
 fn a_backup_is_read_like_its_original() {
     assert_eq!(Kind::of(Path::new("a/APP.YML.bak")), Kind::of(Path::new("app.yml")));
     assert_ne!(Kind::of(Path::new("app.js")), Kind::of(Path::new("app.yml")));
-    
 }
 
 #[test]
