@@ -18,6 +18,7 @@ use super::refs::REPLACEMENTS;
 use super::store::{Found, loose_path, private_repository};
 use super::{command, pack};
 use crate::error::{Context, Error, Result};
+use crate::state::create_private;
 
 /// Starts the names of the packs that can be made again from the real repository.
 pub(super) const DERIVED: &str = "pack-veilfs";
@@ -157,11 +158,11 @@ fn pack_copies(
 ) -> Result<(Id, [PathBuf; 2])> {
     // Git makes its temporary files in the object directory, and the real one may be on another filesystem.
     let git = private_repository(dir, repository.format)?;
-    if !made.is_empty() {
-        let pack = pack::pack(repository.format, made.iter().map(|(id, object)| (id, object)));
-        let file = |extension| git.git_dir.join("objects/pack/made").with_extension(extension);
-        let written = fs::write(file("pack"), pack.data).and_then(|()| fs::write(file("idx"), pack.index));
-        written.context(|| "cannot write a pack")?;
+    // Loose, since git tries no delta between two objects of one pack.
+    for (id, object) in made {
+        let file = git.git_dir.join(loose_path(*id));
+        create_private(file.parent().unwrap_or(&file))?;
+        fs::write(file, pack::loose(object)).context(|| "cannot write an object")?;
     }
     let objects = repository.common.join("objects").into_os_string().into_vec();
     let objects = [b"\"", &objects.replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat();

@@ -116,12 +116,13 @@ fn deep_history_arrives_in_the_background_up_to_the_limit() {
     let prepare = "for n in $(seq 400); do
             printf 'commit refs/heads/main\\ncommitter T <t@example.com> %d +0000\\ndata 1\\nx\\n' $((2000000000 + n))
             [ $n != 1 ] || echo 'from refs/heads/main^0'
-        done | git fast-import --quiet
+            printf 'M 644 inline count\\ndata 3\\n%03d\\n' $n
+        done | git fast-import --quiet && git reset -q --hard
         mkdir -p ~/.config/veilfs && printf '[git]\\nhistory = 300\\n' > ~/.config/veilfs/config.toml";
     mounted(prepare, |shop| {
         shop.await_inside("git rev-list --count HEAD", "300");
         assert_eq!(shop.inside("git rev-list -300 HEAD").ok(), shop.outside("git rev-list -300 HEAD").ok());
-        shop.inside("git log --all --oneline && git blame README.md").ok();
+        shop.inside("git log --all -p && git blame README.md").ok();
         shop.assert_all_is_well();
     });
 }
