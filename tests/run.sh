@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 .ci/need.sh cc=build-essential /usr/bin/fusermount3=fuse3 /usr/bin/git=git ip=iproute2 unshare=util-linux \
     script=bsdutils /usr/bin/rg=ripgrep /usr/bin/vim=vim /usr/bin/sqlite3=sqlite3 /usr/bin/python3=python3 \
-    inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl
+    inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl /usr/bin/perl=perl /usr/bin/pass=pass /usr/bin/gpg=gnupg
 
 everything=()
 if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then

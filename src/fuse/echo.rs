@@ -4,6 +4,7 @@
 //! kernel reports it to watchers and the adapter, which knows the thread, lets it change nothing.
 
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -93,11 +94,17 @@ impl Echoes {
             while let Some(dir) = dirs.pop_front().filter(|_| seen < WARM_ENTRIES) {
                 // Opened anew each time, so that the mount is never busy for long.
                 let Ok(view) = root.open(&this) else { return };
-                let entries = view.open_dir(&dir).and_then(backing::list).unwrap_or_default();
-                seen += entries.len();
-                dirs.extend(
-                    entries.iter().filter(|entry| entry.kind == FileType::Directory).map(|entry| dir.join(&entry.name)),
-                );
+                let entries = view.open_dir(&dir).and_then(fs::Dir::new).into_iter().flatten().map_while(Result::ok);
+                for entry in entries {
+                    if this.quiet_until.lock().is_some() {
+                        return;
+                    }
+                    seen += 1;
+                    let name = OsStr::from_bytes(entry.file_name().to_bytes());
+                    if entry.file_type() == FileType::Directory && name != "." && name != ".." {
+                        dirs.push_back(dir.join(name));
+                    }
+                }
             }
         })?;
         let _ = done.recv_timeout(WARM_WAIT);

@@ -1,12 +1,10 @@
 //! Moves the right to restore placeholders along with a rename.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::Sanitizer;
-use super::file::{Masking, Subject};
-use super::rights::Rights;
 use crate::backing::Io;
-use crate::store::{self, Batch, Contents, Key, Record};
+use crate::store::{self, Batch, Contents, Inode, Key, Record};
 
 impl Sanitizer {
     /// Gives the file at `from` the rights of `to`, which it is about to replace. Returns its record as it was.
@@ -21,7 +19,7 @@ impl Sanitizer {
             let offered = store::joined(&lent.iter().map(|value| value.id).collect::<Vec<_>>(), &theirs.rights);
             let record = Record {
                 rights: store::joined(&offered, &own.rights),
-                holder: own.holder.or(theirs.holder),
+                holder: own.holder.or(absent(theirs.holder)),
                 ..own.clone()
             };
             batch.file(contents, from.into(), record);
@@ -46,19 +44,16 @@ impl Sanitizer {
         })
     }
 
-    /// The same for everything below a directory. Returns the paths below `to` that had rights of their own.
-    pub fn carry_below(&self, from: &Path, to: &Path) -> Io<Vec<PathBuf>> {
+    /// The same for everything below a directory.
+    pub fn carry_below(&self, from: &Path, to: &Path) -> Io<()> {
         self.store.update(|contents, batch| {
-            let mut entitled = Vec::new();
-            for (key, record) in &contents.files {
-                let Key::Path(path) = key else { continue };
-                if let Ok(below) = path.strip_prefix(from) {
+            for key in contents.files.keys() {
+                if let Key::Path(path) = key
+                    && let Ok(below) = path.strip_prefix(from)
+                {
                     copy(contents, batch, path, &to.join(below));
-                } else if path.starts_with(to) && !record.rights.is_empty() {
-                    entitled.push(path.clone());
                 }
             }
-            entitled
         })
     }
 
@@ -69,7 +64,7 @@ impl Sanitizer {
         }
         self.store.update(|contents, batch| {
             let left = record.or_else(|| contents.files.get(&path.into()).cloned()).unwrap_or_default();
-            let holder = left.holder.map(|(_, mode)| (store::Inode::NONE, mode));
+            let holder = absent(left.holder);
             let kept = if left.rights.is_empty() { Record::default() } else { Record { holder, ..left } };
             batch.file(contents, path.into(), kept);
         })
@@ -80,17 +75,14 @@ fn copy(contents: &Contents, batch: &mut Batch, from: &Path, to: &Path) {
     let Some(moving) = contents.files.get(&from.into()) else { return };
     let staying = contents.files.get(&to.into()).cloned().unwrap_or_default();
     let rights = store::joined(&staying.rights, &moving.rights);
-    batch.file(contents, to.into(), Record { rights, holder: moving.holder.or(staying.holder), ..moving.clone() });
+    batch.file(
+        contents,
+        to.into(),
+        Record { rights, holder: moving.holder.or(absent(staying.holder)), ..moving.clone() },
+    );
 }
 
-impl Masking {
-    /// Whether the file holds a placeholder that would be restored if it were at `path`.
-    pub fn would_restore(&mut self, subject: &Subject, path: &Path) -> Io<bool> {
-        self.refresh_exactly(subject, false)?;
-        let mut values = subject.sanitizer.lent_to(path);
-        let contents = subject.sanitizer.store.current()?;
-        values.extend(contents.files.get(&path.into()).iter().flat_map(|record| contents.resolve(&record.rights)));
-        drop(contents);
-        Ok(!values.is_empty() && !self.literal_placeholders(subject, &Rights::new(values)?)?.is_empty())
-    }
+/// A holder's mode, for a record that does not speak of that file.
+fn absent(holder: Option<(Inode, u32)>) -> Option<(Inode, u32)> {
+    holder.map(|(_, mode)| (Inode::NONE, mode))
 }

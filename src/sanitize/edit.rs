@@ -11,12 +11,14 @@ use super::pin::{is_placed, marks_of, remarked};
 use super::rights::{self, AROUND, Rights};
 use super::{overlapping, overlay};
 use crate::backing::{self, Errno, Io, Stat};
+use crate::secret::Secret;
 use crate::store::{Inode, Mark, Value};
 
 /// A write worked out in full, before anything is changed.
 pub(super) struct Splice {
     offset: u64,
-    view: Vec<u8>,
+    /// The real bytes before and after, as far as the file reached.
+    old: Secret,
     real: Vec<u8>,
     /// The spans that it overwrites or damages, and those that it restores.
     pub dropped: Range<usize>,
@@ -78,8 +80,12 @@ impl Masking {
             written = put(subject, at, rest, append && at >= stat.size).map(|count| rest = &rest[count..]);
         }
         if let Err(failure) = written {
-            // Take back what may be part of a value. The record's torn places cover whatever remains.
-            let _ = backing::write_all_at(subject.file, &splice.view[..splice.view.len() - rest.len()], splice.offset);
+            // Undo it. Should that fail too, the record's torn places cover any part of a value.
+            let (old, count) = (splice.old.expose(), splice.real.len() - rest.len());
+            let _ = backing::write_all_at(subject.file, &old[..count.min(old.len())], splice.offset);
+            if count > old.len() && Stat::of(subject.file)?.size == splice.offset + count as u64 {
+                let _ = rustix::fs::ftruncate(subject.file, stat.size);
+            }
             self.doubt();
             self.basis = Basis::Unknown;
             return Err(failure);
@@ -122,6 +128,7 @@ impl Masking {
             return Err(Errno::BUSY); // Another process has just cut the file short.
         }
         let place = index(changed.start)..index(changed.end);
+        let old = Secret::new(&real[place.start..index(changed.end.min(stat.size).max(changed.start))]);
         real[place.clone()].copy_from_slice(&view[place.clone()]);
         for found in &restored {
             real[index(found.0)..index(end_of(found))].copy_from_slice(found.1.secret.expose());
@@ -136,14 +143,7 @@ impl Masking {
             let occurrences = rights.occurrences(&subject.sanitizer.store, &real, window.start, starts.clone());
             marks = remarked(&pinned.marks, &starts, marks_of(occurrences, is_masked));
         }
-        Ok(Splice {
-            offset: changed.start,
-            view: view[place.clone()].to_vec(),
-            real: real[place].to_vec(),
-            dropped,
-            restored,
-            marks,
-        })
+        Ok(Splice { offset: changed.start, old, real: real[place].to_vec(), dropped, restored, marks })
     }
 
     pub fn resize(&mut self, subject: &Subject, size: u64) -> Io<()> {
@@ -216,7 +216,7 @@ impl Masking {
     }
 
     /// The placeholders in the file's real bytes that its path may restore.
-    pub(super) fn literal_placeholders(&self, subject: &Subject, rights: &Rights) -> Io<Vec<(u64, Vec<u8>)>> {
+    fn literal_placeholders(&self, subject: &Subject, rights: &Rights) -> Io<Vec<(u64, Vec<u8>)>> {
         let mut literal: Vec<(u64, Vec<u8>)> = Vec::new();
         for offset in (0..self.stamp.size).step_by(super::file::CHUNK) {
             let bytes =

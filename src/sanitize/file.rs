@@ -93,6 +93,8 @@ pub(crate) struct Masking {
     /// The spans may differ from those behind the kernel's cached pages.
     stale_pages: bool,
     pub(super) mode_changed: bool,
+    /// The spans rest on the store's record of this file.
+    pub(super) recorded: bool,
 }
 
 impl Masking {
@@ -219,6 +221,15 @@ impl Masking {
     /// Scans the file, and returns the real bytes of `wanted` as they were scanned.
     fn scan(&mut self, subject: &Subject, locked: bool, wanted: Range<u64>) -> Io<Vec<u8>> {
         let stat = Stat::of(subject.file)?;
+        if stat.nlink == 0 && self.recorded {
+            // The record now speaks of another file, so a new scan could show a value or tell a right guess.
+            let same = (stat.size, stat.stamp().mtime) == (self.stamp.size, self.stamp.mtime);
+            if !same || !self.suits(subject) || (!wanted.is_empty() && !self.is_written()) {
+                return Err(Errno::STALE);
+            }
+            self.stamp = stat.stamp();
+            return backing::read_range(subject.file, wanted);
+        }
         if !subject.scanned {
             *self = Self { basis: Basis::Unscanned, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
             return backing::read_range(subject.file, wanted);
@@ -270,8 +281,17 @@ impl Masking {
         let mut stamp = stat.stamp();
         stamp.size = size;
         let (basis, resumed) = (Basis::Blocks(blocks.into()), from > 0);
-        *self =
-            Self { basis, stamp, spans, engine: Some(engine), resume, resumed, stale_pages: true, ..Self::default() };
+        *self = Self {
+            basis,
+            stamp,
+            spans,
+            engine: Some(engine),
+            resume,
+            resumed,
+            stale_pages: true,
+            recorded: had_values,
+            ..Self::default()
+        };
         Ok(captured)
     }
 

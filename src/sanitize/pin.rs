@@ -12,7 +12,7 @@ use super::pass::SECTOR;
 use super::rights::{self, Finder, Occurrence, Rights};
 use crate::backing::{self, Errno, Io, Stat};
 use crate::secret::Secret;
-use crate::store::{self, Batch, Contents, Key, Lock, Mark, Value};
+use crate::store::{self, Batch, Contents, Inode, Key, Lock, Mark, Value};
 
 /// Up to this size, the store keeps a masked copy of the whole file, so that `review` can bring it back.
 const WHOLE_TEXT: u64 = 64 << 10;
@@ -105,6 +105,7 @@ impl Masking {
             each_chunk(subject.file, 0..self.stamp.size, |_, chunk| finder.feed(store, chunk))?;
             marks.extend(marks_of(finder.finish(store), |start, length| is_placed(&placed, start, length)));
         }
+        self.recorded = true;
         let mut pinned = Box::new(Pinned { rights, placed, marks, stored });
         pinned.record(subject, stat, None, batch_texts)?;
         Ok(self.pinned.insert(pinned))
@@ -189,9 +190,12 @@ impl Pinned {
             if !wins(contents, &record.rights, &held) {
                 record.rights = store::joined(&record.rights, &ids);
             }
-            if !held.is_empty() {
-                record.holder = Some((stat.id.into(), stat.permissions()));
-            }
+            record.holder = match record.holder {
+                _ if !held.is_empty() => Some((stat.id.into(), stat.permissions())),
+                // The file that was here must not be taken for this one.
+                Some((inode, mode)) if inode != stat.id.into() => Some((Inode::NONE, mode)),
+                same => same,
+            };
             (record.marks, record.torn) = (marks, torn);
             if coming.is_some() {
                 // The same real bytes can come about with other spans: a right guess in a placeholder's place.

@@ -218,24 +218,28 @@ impl View {
     ) -> Io<T> {
         let mut masking = handle.content.lock(request.caller.patient)?;
         let Body::File(file, opened_as) = handle.body.lock().clone() else { return Err(Errno::BADF) };
-        let name = || {
+        let judge = || -> Io<_> {
             let nodes = self.nodes.lock();
-            nodes
-                .get(handle.node)
-                .map(|node| (nodes.path(handle.node).unwrap_or_else(|_| handle.path.clone()), node.layer))
+            let (layer, named) = (nodes.get(handle.node)?.layer, nodes.path(handle.node));
+            drop(nodes);
+            let is_named = named.is_ok();
+            let path = named.unwrap_or_else(|_| handle.path.clone());
+            let mut verdict = self
+                .verdict_now(&path, layer, &opened_as)
+                .map_err(|_| request.refuse(&path, "protected while open", Errno::ACCESS))?;
+            // It may have been anywhere since it had the name that it was opened by.
+            verdict.unscanned = verdict.unscanned.filter(|_| is_named || masking.rule().is_none());
+            Ok((path, layer, verdict))
         };
-        let (mut path, layer) = name()?;
-        let verdict = self
-            .verdict_now(&path, layer, &opened_as)
-            .map_err(|_| request.refuse(&path, "protected while open", Errno::ACCESS))?;
+        let (mut path, layer, mut verdict) = judge()?;
         let mut _paths = None;
         if changes {
-            request.may_change(&path, layer, &verdict, Errno::PERM)?;
             if self.sanitizer.has_rights(&path) || masking.rule().is_some() {
                 // Its record is kept by path, so no parent may move meanwhile.
                 _paths = Some(self.paths.read());
-                path = name()?.0;
+                (path, _, verdict) = judge()?;
             }
+            request.may_change(&path, layer, &verdict, Errno::PERM)?;
         }
         let result = work(&mut masking, &self.subject(request.caller, &path, layer, &verdict, &file));
         if masking.take_mode_changed() {
@@ -253,7 +257,9 @@ impl View {
         let handle = self.handle(handle)?;
         let body = handle.body.lock().clone();
         if let Body::Initial(bytes) = body {
-            let Ok((_, _, file, stat)) = self.open_node(handle.node, OFlags::RDONLY) else {
+            let copied = self.private_entry(handle.node)?.is_some_and(|(_, entry)| entry.has_copy);
+            let Some((_, _, file, stat)) = copied.then(|| self.open_node(handle.node, OFlags::RDONLY)).transpose()?
+            else {
                 let clip = |at: u64| (at as usize).min(bytes.len());
                 *buffer = bytes[clip(range.start)..clip(range.end)].to_vec();
                 return Ok(buffer);
@@ -281,7 +287,7 @@ impl View {
                 self.kill_suid(handle.node, subject.file, masking)?;
             }
             masking.write(subject, (!append).then_some(offset), data).map_err(|errno| match errno {
-                Errno::PERM => request.refuse(subject.path, "placeholder in a linked file", errno),
+                Errno::PERM => request.refuse(subject.path, super::names::LINKED, errno),
                 other => other,
             })
         })?;

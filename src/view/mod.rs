@@ -11,6 +11,7 @@ pub(crate) mod private;
 mod rename;
 mod resolve;
 mod settle;
+mod subtree;
 #[cfg(test)]
 mod tests;
 

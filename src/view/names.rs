@@ -17,6 +17,9 @@ use crate::backing::{self, Errno, Io, Stat};
 use crate::policy::paths::{Cover, Verdict};
 use crate::sanitize::{Masking, is_git_path};
 
+/// The rule in the log when a file with several names would get or hold stored values.
+pub(super) const LINKED: &str = "stored values and a hard link";
+
 const SET_IDS: u32 = libc::S_ISUID | libc::S_ISGID;
 
 /// Something to create, other than an open file.
@@ -194,15 +197,9 @@ impl View {
             // A second name would outlive the store's record of the first.
             let file = backing::reopen(source.fd.as_fd(), &source.stat, OFlags::RDONLY)?;
             let subject = self.subject(caller, &source.path, layer, &verdict, &file);
-            if masking.would_restore(&subject, &path)?
-                || masking.rule().is_some()
-                || self.sanitizer.has_rights(&source.path)
-            {
-                return Err(request.refuse(
-                    &source.path,
-                    masking.rule().map_or("placeholder in a linked file", |rule| rule),
-                    Errno::PERM,
-                ));
+            masking.refresh(&subject, &Stat::of(&file)?)?;
+            if masking.rule().is_some() || [&source.path, &path].iter().any(|name| self.sanitizer.has_rights(name)) {
+                return Err(request.refuse(&source.path, masking.rule().map_or(LINKED, |rule| rule), Errno::PERM));
             }
         }
         let before = Stat::of(&source.fd)?;
@@ -257,12 +254,13 @@ impl View {
     }
 
     /// Keeps the file at `path` reachable for its node, before it loses its name.
-    pub(super) fn keep_remains(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry, always: bool) {
+    /// If the node lives on as another file, the `superseded` one only keeps its inode number taken.
+    pub(super) fn keep_remains(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry, superseded: bool) {
         let id = self.nodes.lock().child(parent, name);
         if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).pin(path)) {
             let mut nodes = self.nodes.lock();
             if entry.layer == Layer::Private || nodes.get(id).is_ok_and(|node| node.is(&entry.stat)) {
-                nodes.keep(id, Remains { fd, path: path.to_owned() }, always);
+                nodes.keep(id, Remains { fd, path: (!superseded).then(|| path.to_owned()) });
             }
         }
     }

@@ -49,7 +49,8 @@ pub(super) struct Content {
 /// A file that has lost its last name while the kernel may still ask about it.
 pub(super) struct Remains {
     pub fd: OwnedFd,
-    pub path: PathBuf,
+    /// Its last name, or `None` if it is no longer the node's file.
+    pub path: Option<PathBuf>,
 }
 
 type Link = (u64, Box<OsStr>);
@@ -238,7 +239,8 @@ impl Nodes {
     }
 
     /// Keeps a file reachable until the kernel forgets it, as a file that is open or a current directory must be.
-    pub fn keep(&mut self, id: u64, remains: Remains, always: bool) {
+    pub fn keep(&mut self, id: u64, remains: Remains) {
+        let always = remains.path.is_none();
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| always || self.remains < MAX_REMAINS)
             && node.rare.get_or_insert_default().remains.replace(Arc::new(remains)).is_none()
         {

@@ -5,8 +5,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use rustix::fs::{self, AtFlags, FileType, OFlags, RenameFlags, Timestamps};
+use rustix::fs::{self, AtFlags, OFlags, RenameFlags, Timestamps};
 
 use super::files::Body;
 use super::nodes::Layer;
@@ -14,9 +13,10 @@ use super::resolve::{Entry, Resolved};
 use super::{Caller, Notice, Request, View, private};
 use crate::audit::Action;
 use crate::backing::{self, Draft, Errno, FileId, Io, Stat, present};
-use crate::policy::paths::{Cover, Verdict};
+use crate::policy::paths::Verdict;
 use crate::redact::Kind;
-use crate::sanitize::{Masking, is_git_path};
+use crate::sanitize::Masking;
+use crate::store::Record;
 
 const COPY_CHUNK: u64 = 1 << 20;
 
@@ -40,9 +40,9 @@ struct Move<'a> {
 /// What is left to do once the real rename has been made.
 #[derive(Default)]
 struct Aftermath {
-    /// The record that the old path goes back to.
-    record: Option<crate::store::Record>,
-    /// Files whose placeholders can be restored only at their new paths.
+    /// The records that old paths go back to, having had the new paths' rights for a moment.
+    records: Vec<(PathBuf, Record)>,
+    /// Files from an unscanned place, whose placeholders can be restored only at their new paths.
     to_adopt: Vec<PathBuf>,
     /// The directories that moved, with their paths below the new name.
     dirs: Vec<(FileId, PathBuf)>,
@@ -162,7 +162,7 @@ impl View {
     }
 
     fn move_entry(&self, request: Request, moved: &Move, masking: &mut Masking, flags: RenameFlags) -> Io<()> {
-        let aftermath = self.before_move(request, moved, masking)?;
+        let mut aftermath = self.before_move(request, moved, masking)?;
         self.sanitizer.carry(&moved.from.path, &moved.to.path)?;
         let before = self.tree(moved.layer).stat(&moved.from.path)?;
         self.rename_real(moved, flags)?;
@@ -170,7 +170,10 @@ impl View {
             self.move_mirror(&moved.from.path, &moved.to.path);
         }
         let id = self.nodes.lock().unlink(moved.from.parent, moved.from.name);
-        let _ = self.sanitizer.leave(&moved.from.path, aftermath.record.clone());
+        for (path, record) in aftermath.records.drain(..) {
+            let _ = self.sanitizer.leave(&path, Some(record));
+        }
+        let _ = self.sanitizer.leave(&moved.from.path, None);
         self.after_move(request, moved, id, &before, masking, aftermath)
     }
 
@@ -202,24 +205,51 @@ impl View {
         let (from, to, entry) = (&moved.from.path, &moved.to.path, moved.entry);
         let mut aftermath = Aftermath::default();
         if entry.stat.is_dir() && moved.layer == Layer::Project {
-            aftermath.dirs = self.check_below(request, from, to)?;
-            aftermath.to_adopt = self.sanitizer.carry_below(from, to)?;
-        } else if entry.stat.is_file() && self.is_scanned(moved.layer, &moved.verdict) && self.sanitizer.has_rights(to)
+            let below = self.check_below(request, from, to)?;
+            aftermath.dirs = below.dirs;
+            for (old, new) in below.entitled {
+                if let Resolved::Entry(entry) = self.resolve(&old)? {
+                    self.entitle(request, (&old, &new), &entry, &mut Masking::default(), &mut aftermath)?;
+                }
+            }
+            self.sanitizer.carry_below(from, to)?;
+        } else if entry.stat.is_file()
+            && self.is_scanned(moved.layer, &moved.verdict)
+            && self.meets_rights(from, to, &entry.verdict)
         {
-            if !self.is_scanned(entry.layer, &entry.verdict) {
-                aftermath.to_adopt.push(to.clone());
-                return Ok(aftermath);
-            }
-            // Restored before the rename, so that no reader of the real file ever finds a placeholder in it.
-            let file = self.tree(entry.layer).file(from, OFlags::RDWR)?;
-            let subject = self.subject(request.caller, from, entry.layer, &entry.verdict, &file);
-            if entry.stat.nlink > 1 && masking.would_restore(&subject, to)? {
-                return Err(request.refuse(from, "placeholder in a linked file", Errno::PERM));
-            }
-            aftermath.record = Some(self.sanitizer.share_rights(from, to)?);
-            masking.adopt(&subject)?;
+            self.entitle(request, (from, to), entry, masking, &mut aftermath)?;
         }
         Ok(aftermath)
+    }
+
+    /// Whether a file comes under rights that its record does not yet account for.
+    pub(super) fn meets_rights(&self, from: &Path, to: &Path, verdict: &Verdict) -> bool {
+        self.sanitizer.has_rights(to) || (verdict.unscanned.is_some() && self.sanitizer.has_rights(from))
+    }
+
+    /// Gives a file the rights of its new path before it gets there. So no reader of the real file ever finds a
+    /// placeholder in it, and no scan ever takes the agent's guess in it for a restored value.
+    fn entitle(
+        &self,
+        request: Request,
+        (from, to): (&Path, &Path),
+        entry: &Entry,
+        masking: &mut Masking,
+        aftermath: &mut Aftermath,
+    ) -> Io<()> {
+        if entry.stat.nlink > 1 && !self.sanitizer.has_rights(from) {
+            return Err(request.refuse(from, super::names::LINKED, Errno::PERM));
+        }
+        if !self.is_scanned(entry.layer, &entry.verdict) {
+            aftermath.to_adopt.push(to.to_owned());
+            return Ok(());
+        }
+        let file = self.tree(entry.layer).file(from, OFlags::RDWR)?;
+        let subject = self.subject(request.caller, from, entry.layer, &entry.verdict, &file);
+        masking.refresh(&subject, &Stat::of(&file)?)?;
+        masking.stash(&subject)?;
+        aftermath.records.push((from.to_owned(), self.sanitizer.share_rights(from, to)?));
+        masking.adopt(&subject)
     }
 
     fn after_move(
@@ -259,65 +289,9 @@ impl View {
                 && entry.layer == Layer::Project
                 && let Ok(file) = self.sanitizer.tree().file(&path, OFlags::RDWR)
             {
-                Masking::default().adopt(&self.subject(request.caller, &path, entry.layer, &entry.verdict, &file))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Checks that everything below `from` is protected just as much below `to`. Returns the directories.
-    fn check_below(&self, request: Request, from: &Path, to: &Path) -> Io<Vec<(FileId, PathBuf)>> {
-        let outcome = Mutex::new(Ok(Vec::new()));
-        let visit = |dir: &Path, opened| -> Io<Vec<PathBuf>> {
-            let new_dir: PathBuf = to.join(dir.strip_prefix(from).map_err(|_| Errno::IO)?).components().collect();
-            // What cannot be listed cannot be checked.
-            let opened: std::os::fd::OwnedFd =
-                Result::map_err(opened, |_| request.refuse(from, "unreadable directory", Errno::PERM))?;
-            let mut below = Vec::new();
-            for entry in backing::list(&opened)?.into_iter().filter(|entry| !is_git_path(Path::new(&entry.name))) {
-                let Some(stat) = present(Stat::at(&opened, &entry.name))? else { continue };
-                let path = dir.join(&entry.name);
-                self.check_moved(request, from, (&path, &new_dir.join(&entry.name)), &stat)?;
-                if entry.kind == FileType::Directory {
-                    below.push(path);
-                }
-            }
-            if let Ok(dirs) = &mut *outcome.lock() {
-                dirs.push((Stat::of(&opened)?.id, new_dir));
-            }
-            Ok(below)
-        };
-        self.sanitizer.tree().walk(from, 1, |dir, opened| {
-            let failed = outcome.lock().is_err();
-            if failed { Ok(Vec::new()) } else { visit(dir, opened) }.unwrap_or_else(|errno| {
-                *outcome.lock() = Err(errno);
-                Vec::new()
-            })
-        });
-        outcome.into_inner()
-    }
-
-    fn check_moved(&self, request: Request, moved_dir: &Path, (old, new): (&Path, &Path), stat: &Stat) -> Io<()> {
-        let was = self.sanitizer.protected.of(old, stat);
-        let will_be = self.sanitizer.verdict(new, stat.is_dir());
-        if was.cover != will_be.cover {
-            let (rule, errno) = if was.cover > will_be.cover {
-                (was.pattern(), Errno::PERM)
-            } else {
-                (will_be.pattern(), Errno::ACCESS)
-            };
-            return Err(request.refuse(moved_dir, rule, errno));
-        }
-        if let (Some(rule), None) | (None, Some(rule)) = (&was.read_only, &will_be.read_only) {
-            return Err(request.refuse(moved_dir, &rule.pattern, Errno::PERM));
-        }
-        let stays_scanned = self.is_scanned(Layer::Project, &will_be);
-        if stat.is_file() && was.cover == Cover::Visible && (Kind::of(old) != Kind::of(new) || !stays_scanned) {
-            // The rules may not find at the new path what they find at the old.
-            let mut masking = Masking::default();
-            self.stash(request, old, &Entry::new(Layer::Project, *stat, was), &mut masking)?;
-            if let Some(rule) = masking.rule().filter(|_| !stays_scanned) {
-                return Err(request.refuse(old, rule, Errno::PERM));
+                // The agent could read all of it where it was.
+                let subject = self.subject(request.caller, &path, entry.layer, &entry.verdict, &file);
+                Masking::created(&subject, &Stat::of(&file)?)?.adopt(&subject)?;
             }
         }
         Ok(())

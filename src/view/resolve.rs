@@ -201,7 +201,7 @@ impl View {
             .find_map(|handle| Some((handle.file()?, handle.path.clone())));
         let (fd, path) = match (open, remains) {
             (Some((file, path)), _) => (file.as_fd().try_clone_to_owned(), path),
-            (None, Some(remains)) => (remains.fd.try_clone(), remains.path.clone()),
+            (None, Some(remains)) => (remains.fd.try_clone(), remains.path.clone().ok_or(Errno::STALE)?),
             (None, None) => return Err(Errno::STALE),
         };
         let fd = fd.map_err(backing::errno)?;

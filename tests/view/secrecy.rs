@@ -111,3 +111,65 @@ fn a_weak_value_that_is_also_a_plain_word_stays_readable_as_that_word() {
         assert_eq!(shop.read_view("compose.yml").matches("maplestreet9").count(), 1);
     });
 }
+
+#[test]
+fn guesses_stay_as_written_however_they_reach_the_secrets_path() {
+    let routes = [
+        "cp ~/guesses api/db.yml; exec 3< api/db.yml; echo x > t; mv t api/db.yml; dd iflag=direct bs=4096 status=none <&3",
+        "mkdir new; cp ~/guesses new/db.yml; rm -r api; mv new api",
+        "rm api/db.yml; cp ~/guesses testdata/x; mv testdata/x api/db.yml",
+        "echo > api/db.yml; mv api testdata/; cp ~/guesses testdata/api/db.yml; mv testdata/api api",
+        "rm api/db.yml; cp ~/guesses t; ln t api/db.yml || cp t api/db.yml",
+        "cp ~/guesses t; ln t keep; mv t api/db.yml || cp t api/db.yml; sed -i s/x/x/ keep",
+        "sed -i \"\\$r $HOME/guesses\" api/db.yml; mv api old; mkdir api; echo x > api/db.yml",
+    ];
+    isolated(|shop| {
+        let guesses: String = (40..50).map(|n| format!("tulipgarden{n}\n")).collect();
+        fs::write(shop.home.join("guesses"), &guesses).unwrap();
+        shop.write("testdata/keep", "");
+        shop.write("veilfs.toml", "[paths]\nunscanned = ['testdata/']\n");
+        for route in routes {
+            shop.outside("rm -rf api old t keep ~/.local; veilfs trust").ok();
+            shop.write("api/db.yml", format!("password: {}\n", weak_password()));
+            shop.mount();
+            let mut seen = shop.inside(route).ok();
+            crate::crash(shop);
+            shop.mount();
+            seen += &shop.inside("cat */db.yml").ok();
+            assert_eq!(seen.matches(&guesses).count(), 1, "{route}: {seen}");
+            shop.unmount();
+        }
+    });
+}
+
+#[test]
+fn an_open_file_that_has_lost_its_name_keeps_its_masks() {
+    let routes = [
+        "sed 's/password: //' db.yml > t; exec 3< t; mv t db.yml; echo x > u; mv u db.yml",
+        "sed 's/password: //' db.yml > testdata/t; exec 3< testdata/t; mv testdata/t db.yml; rm db.yml",
+        "sed -i 's/password: //' db.yml; mv db.yml .env; (cd ../shop; veilfs review --discard all >&2); exec 3< .env",
+    ];
+    isolated(|shop| {
+        shop.write("testdata/keep", "");
+        shop.write("veilfs.toml", "[paths]\nunscanned = ['testdata/']\n");
+        for route in routes {
+            shop.outside("rm -rf ~/.local; veilfs trust").ok();
+            shop.write("db.yml", format!("password: {}\n", weak_password()));
+            shop.mount();
+            let read = "dd iflag=direct bs=4096 status=none";
+            let seen = shop.inside(&format!("{route}; {read} <&3 || true; {read} if=/proc/self/fd/3 || true")).ok();
+            assert!(!seen.contains("garden"), "{route}: {seen}");
+            shop.unmount();
+        }
+    });
+}
+
+#[test]
+fn a_reader_goes_on_with_a_masked_file_that_is_saved_meanwhile() {
+    isolated(|shop| {
+        shop.mount();
+        let before = shop.inside("sed -i s/shop/store/ app.yml; cat app.yml").ok();
+        let script = "exec 3< app.yml; sed -i s/3000/4000/ app.yml; dd iflag=direct bs=4096 status=none <&3";
+        assert_eq!(shop.inside(script).ok(), before);
+    });
+}
