@@ -38,7 +38,8 @@ prepare() {
     rm -rf "$dir"/{app,tree,crate,files}
     mkdir -p "$dir"/{app,crate/src,files}
     (cd "$dir/app" && echo '{}' >package.json &&
-        npm install --silent --ignore-scripts typescript@5.6.3 eslint@8.57.1 webpack@5.95.0 lodash@4.17.21 rxjs@7.8.1)
+        npm install --silent --ignore-scripts typescript@5.6.3 eslint@8.57.1 webpack@5.95.0 lodash@4.17.21 rxjs@7.8.1 &&
+        npm ci --silent --ignore-scripts) # Fills the cache with what an offline run asks for.
     # Out of node_modules, so that every rule applies to it, as to a project's own source.
     (mkdir "$dir/tree" && cd "$dir/tree" && echo '{}' >package.json &&
         npm install --silent --ignore-scripts date-fns@3.6.0 core-js@3.38.1 rxjs@7.8.1 lodash@4.17.21 eslint@8.57.1 \

@@ -7,6 +7,7 @@
 # Needs root, podman, runc and @devcontainers/cli. It uses no registry and no network, and keeps its images, mounts
 # and state in a scratch directory.
 # shellcheck disable=SC2016 # The single-quoted scripts are for the container's shell.
+# shellcheck disable=SC2317 # Some functions are called only by name, through `check`.
 set -euo pipefail
 
 if [[ -z ${SCRATCH:-} ]]; then
