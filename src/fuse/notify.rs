@@ -25,6 +25,10 @@ impl Cache for Kernel {
         let _ = self.notifier.inval_inode(INodeNo(node), -1, 0);
     }
 
+    fn fill(&self, node: u64, content: &[u8]) -> bool {
+        self.notifier.store(INodeNo(node), 0, content).is_ok()
+    }
+
     fn notify(&self, notice: Notice) {
         let _ = self.queue.send(notice);
     }

@@ -206,6 +206,13 @@ impl Masking {
         if self.is_true(subject, stat) { Ok(()) } else { self.scan(subject, false, 0..0).map(drop) }
     }
 
+    /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`.
+    pub fn read_anew(&mut self, subject: &Subject, size: u64) -> Io<Vec<u8>> {
+        let mut bytes = self.scan(subject, false, 0..size)?;
+        overlay(&self.spans, 0, &mut bytes);
+        Ok(bytes)
+    }
+
     /// As [`Self::refresh`], for a change that is about to be made. A file that another process keeps
     /// appending to never holds still, so the result may be newer than the spans; the change then notices.
     pub(super) fn refresh_exactly(&mut self, subject: &Subject, locked: bool) -> Io<Stat> {

@@ -22,6 +22,9 @@ use crate::sanitize::{Masking, SLOW, Subject};
 /// How long a caller who cannot wait lets another finish with the same file.
 const BRIEF: Duration = Duration::from_millis(5);
 
+/// The largest file that is sent with its first open: what the kernel would read ahead.
+const SENT_AHEAD: u64 = 128 << 10;
+
 pub(crate) struct Opened {
     pub handle: u64,
     /// The kernel's cached pages of this file are still right.
@@ -129,6 +132,10 @@ impl View {
         let mut masking = content.lock(caller.patient)?;
         let subject = self.subject(caller, &path, layer, &verdict, &file);
         let stat = if masking.describes(&stat) { stat } else { Stat::of(&file)? };
+        let is_first = !content.opened.swap(true, Ordering::AcqRel);
+        if is_first && layer != Layer::Private && !is_writing(flags) && !masking.describes(&stat) {
+            self.send_ahead(id, &content, &mut masking, &subject, &stat)?;
+        }
         masking.refresh(&subject, &stat)?;
         let rule = masking.rule().cloned();
         if flags.contains(OFlags::TRUNC) {
@@ -153,6 +160,20 @@ impl View {
             handle: self.add_handle(caller, id, &path, Body::File(Arc::new(file), stat), flags, logged)?,
             keep_pages,
         })
+    }
+
+    /// Gives the kernel a small file that it has never had open, as it is scanned, which saves the request to read it.
+    fn send_ahead(&self, id: u64, content: &Content, masking: &mut Masking, subject: &Subject, stat: &Stat) -> Io<()> {
+        let fits = (1..=SENT_AHEAD).contains(&stat.size) && stat.nlink > 0;
+        let Some(cache) = self.cache.get().filter(|_| fits) else { return Ok(()) };
+        let bytes = masking.read_anew(subject, stat.size)?;
+        // The kernel would take a longer content for the file's new size.
+        let agreed = masking.describes(stat) && self.nodes.lock().get(id)?.told == told(stat);
+        // The notice of an outside write may have overtaken these pages. Then the open drops them.
+        if agreed && cache.fill(id, &bytes) && !content.doubted.load(Ordering::Acquire) {
+            masking.take_stale_pages();
+        }
+        Ok(())
     }
 
     /// Whether another process has taken the node's last name away, which the kernel may not have heard yet.
@@ -189,6 +210,7 @@ impl View {
     ) -> Io<u64> {
         let (content, path, writable) =
             (self.content(node)?, path.to_owned(), is_writing(flags) || flags.contains(OFlags::CREATE));
+        content.opened.store(true, Ordering::Release);
         let handle =
             Handle { node, path, body: Mutex::new(body), content, opener: *caller, logged: logged.into(), writable };
         let id = self.next_handle.fetch_add(1, Ordering::Relaxed);

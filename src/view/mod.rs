@@ -120,6 +120,8 @@ pub(crate) enum Happened {
 pub(crate) trait Cache: Send + Sync {
     /// Drops a node's attributes before returning. Safe while a request is being handled.
     fn drop_attrs(&self, node: u64);
+    /// Takes a node's whole content, and tells whether that worked. It would wait for ever for a read of that node.
+    fn fill(&self, node: u64, content: &[u8]) -> bool;
     /// Acts on `notice` later, from a thread that holds no lock.
     fn notify(&self, notice: Notice);
 }

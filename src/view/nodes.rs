@@ -42,6 +42,8 @@ pub(super) struct Content {
     pub masking: Mutex<Masking>,
     /// Set, with no lock, when another process has written to the file.
     pub doubted: AtomicBool,
+    /// Set before the first handle is given out. Until then the kernel has no page of the file, and waits for none.
+    pub opened: AtomicBool,
     /// The last caller who was sent to look this file's name up again.
     pub turned_away: AtomicU32,
 }

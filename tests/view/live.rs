@@ -1,6 +1,7 @@
 //! Caches and outside edits: what is cached sends no request, and nothing stays stale.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 
 use crate::common::{Shop, assert_no_secret, eventually, isolated, token};
@@ -51,6 +52,34 @@ fn a_warm_walk_sends_no_request_and_a_warm_read_only_opens_and_closes() {
         let (walked, reads) = (requests_for(shop, walk), requests_for(shop, read));
         assert!(walked <= statfs + 1, "{walked}");
         assert!((398..=402 + statfs).contains(&reads), "{reads}");
+    });
+}
+
+#[test]
+fn a_small_file_comes_masked_with_its_first_open() {
+    isolated(|shop| {
+        let secret = token();
+        for size in [100, 4096, 4097, 128 << 10] {
+            shop.write(format!("{size}.txt"), format!("{}{secret}\n", " ".repeat(size - secret.len() - 1)));
+        }
+        shop.mount();
+        eventually("the warm-up is over", || counter(shop, "warm-up", "status", "Tgid:") == 0);
+        // Held open, so that no close is counted.
+        let mut open = Vec::new();
+        for size in [100, 4096, 4097, 128 << 10] {
+            let path = shop.view.join(format!("{size}.txt"));
+            open.push(fs::File::open(&path).unwrap());
+            let (before, mut sent) = (counter(shop, "fuser-", "io", "syscr:"), vec![0; size]);
+            open.last().unwrap().read_exact_at(&mut sent, 0).unwrap();
+            assert_eq!(counter(shop, "fuser-", "io", "syscr:"), before, "{size}");
+            let text = String::from_utf8(sent.clone()).unwrap();
+            assert!(!text.contains(&secret) && text.trim().len() == secret.len(), "{size}");
+
+            let mut read = vec![0; size];
+            rustix::fs::fadvise(open.last().unwrap(), 0, None, rustix::fs::Advice::DontNeed).unwrap();
+            open.last().unwrap().read_exact_at(&mut read, 0).unwrap();
+            assert!(counter(shop, "fuser-", "io", "syscr:") > before && read == sent, "{size}");
+        }
     });
 }
 
