@@ -5,6 +5,7 @@ pub(crate) mod git;
 pub(crate) mod network;
 mod parse;
 pub(crate) mod paths;
+mod plain;
 pub(crate) mod redact;
 pub(crate) mod sandbox;
 pub(crate) mod tasks;

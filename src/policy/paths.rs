@@ -12,6 +12,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Origin;
+use super::plain::Plain;
 use crate::error::{Context, Result};
 use crate::text::shown;
 
@@ -92,6 +93,7 @@ type Matches = Vec<Option<Arc<Rule>>>;
 pub(crate) struct Paths {
     lists: Vec<(Kind, List)>,
     dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
+    plain: Arc<Plain>,
 }
 
 impl Paths {
@@ -141,7 +143,7 @@ impl Paths {
         }
         let globs = builder.build().context(|| "cannot compile the path rules")?;
         self.lists.push((kind, List { globs, rules: by_line, patterns }));
-        self.dirs = Arc::default();
+        (self.dirs, self.plain) = Default::default();
         Ok(())
     }
 
@@ -195,11 +197,15 @@ impl Paths {
         if self.judge(&above, true).cover == Cover::Hidden {
             return above;
         }
+        let plain = (!is_dir).then(|| self.plain.place(path));
+        if plain.as_ref().is_some_and(|place| place.is_taken()) {
+            return above;
+        }
         // A glob's `*` does not match a line break, which must not be a way round a rule.
         let exact: Vec<u8> =
             path.as_os_str().as_bytes().iter().map(|&byte| if byte == b'\n' { b' ' } else { byte }).collect();
         let folded = exact.to_ascii_lowercase();
-        let mut found = above;
+        let mut found = above.clone();
         for (index, (kind, list)) in self.lists.iter().enumerate() {
             let path = Path::new(OsStr::from_bytes(if kind.protects() { &folded } else { &exact }));
             match list.globs.matched(path, is_dir) {
@@ -210,6 +216,9 @@ impl Paths {
                 }
                 _ => {}
             }
+        }
+        if let Some(place) = plain.filter(|_| Arc::ptr_eq(&found, &above)) {
+            place.take();
         }
         found
     }
