@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, Mode};
 
+use super::blocks::{BLOCK, Forecast};
 use super::file::{Basis, Masking, Subject};
 use super::pin::{is_placed, marks_of, remarked};
 use super::rights::{self, AROUND, Rights};
@@ -38,8 +39,13 @@ impl Masking {
             self.splice(subject, &stat, at, data, true, offset.is_none())?;
             return Ok((at, data.len()));
         }
+        let whole = self.forecast(subject, at..at + data.len() as u64, Some(data))?;
         let written = put(subject, at, data, offset.is_none());
-        self.changed(subject, &stat, written.map_or(stat.size, |count| stat.size.max(at + count as u64)))?;
+        let (size, change) = match written {
+            Ok(count) => (stat.size.max(at + count as u64), whole.filter(|_| count == data.len())),
+            Err(_) => (stat.size, Some(Forecast::default())),
+        };
+        self.changed(subject, &stat, size, change)?;
         Ok((at, written?))
     }
 
@@ -54,6 +60,8 @@ impl Masking {
         append: bool,
     ) -> Io<Stat> {
         let splice = self.plan(subject, stat, offset, data, restore)?;
+        let end = splice.offset + splice.real.len() as u64;
+        let change = self.forecast(subject, splice.offset..end, Some(&splice.real))?;
         let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
         let holder =
             subject.sanitizer.store.cached().record(subject.path, stat.id.into()).and_then(|record| record.holder);
@@ -72,7 +80,6 @@ impl Masking {
         }
         pinned.record(subject, &stat, Some(&splice), Vec::new())?;
 
-        let end = splice.offset + splice.real.len() as u64;
         let mut written = Ok(());
         let mut rest = &splice.real[..];
         while written.is_ok() && !rest.is_empty() {
@@ -95,7 +102,7 @@ impl Masking {
             .splice(splice.dropped.clone(), splice.restored.iter().map(|(start, value)| rights::span(*start, value)));
         pinned.placed.splice(splice.dropped, splice.restored);
         pinned.marks = splice.marks;
-        self.changed(subject, &stat, stat.size.max(end))?;
+        self.changed(subject, &stat, stat.size.max(end), change)?;
         // The record made before the write is safe too, so a full disk is no reason to fail now.
         let _ = pinned.record(subject, &stat, None, Vec::new());
         self.pinned = Some(pinned);
@@ -151,8 +158,9 @@ impl Masking {
         if lock.is_some() {
             return self.resize_pinned(subject, stat, size).map(drop);
         }
+        let change = self.forecast(subject, within(size..u64::MAX, &stat), None)?;
         rustix::fs::ftruncate(subject.file, size)?;
-        self.changed(subject, &stat, size)
+        self.changed(subject, &stat, size, change)
     }
 
     fn resize_pinned(&mut self, subject: &Subject, stat: Stat, size: u64) -> Io<Stat> {
@@ -167,12 +175,13 @@ impl Masking {
         }
         let size = if flags.contains(FallocateFlags::KEEP_SIZE) { stat.size } else { stat.size.max(range.end) };
         let call = || rustix::fs::fallocate(subject.file, flags, range.start, range.end - range.start);
+        let cleared = if flags.intersects(zeroes) { range.clone() } else { stat.size..stat.size };
         if lock.is_some() {
-            let cleared = if flags.intersects(zeroes) { range.clone() } else { stat.size..stat.size };
             return self.clear(subject, stat, cleared, size, call).map(drop);
         }
+        let change = self.forecast(subject, within(cleared, &stat), None)?;
         call()?;
-        self.changed(subject, &stat, size)
+        self.changed(subject, &stat, size, change)
     }
 
     /// Makes `call`, which zeroes or removes `cleared` and leaves the pinned file `size` long.
@@ -190,12 +199,13 @@ impl Masking {
                 stat = self.splice(subject, &stat, cut.start, &cut.placeholder, false, false)?;
             }
         }
+        let change = self.forecast(subject, within(cleared.clone(), &stat), None)?;
         call()?;
         let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
         self.spans.retain(|span| !cleared.contains(&span.start));
         pinned.placed.retain(|(start, _)| !cleared.contains(start));
         pinned.marks.retain(|(start, _)| !cleared.contains(start));
-        self.changed(subject, &stat, size)?;
+        self.changed(subject, &stat, size, change)?;
         for edge in
             [cleared.start, cleared.end.min(size), stat.size].into_iter().filter(|_| pinned.rights.any_guessable)
         {
@@ -243,6 +253,11 @@ impl Masking {
         }
         Ok(())
     }
+}
+
+/// `range` as far as the file's last block reaches.
+fn within(range: Range<u64>, stat: &Stat) -> Range<u64> {
+    range.start..range.end.min(stat.size.next_multiple_of(BLOCK as u64))
 }
 
 /// One write of real bytes. An append goes to the real end, so that it overwrites nothing of another process's.

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::pass::{self, BLOCK, Pass, Scanned};
+use super::blocks::{self, BLOCK, Forecast, Hashes};
+use super::pass::{self, Pass, Scanned};
 use super::pin::Pinned;
 use super::{Sanitizer, overlay};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
@@ -42,29 +43,6 @@ pub(crate) struct Subject<'a> {
     pub patient: bool,
 }
 
-/// Most files are one block long, and then need no allocation.
-pub(super) enum Hashes {
-    One(u64),
-    Many(Box<[u64]>),
-}
-
-impl From<Vec<u64>> for Hashes {
-    fn from(hashes: Vec<u64>) -> Self {
-        if let [one] = hashes[..] { Self::One(one) } else { Self::Many(hashes.into()) }
-    }
-}
-
-impl std::ops::Deref for Hashes {
-    type Target = [u64];
-
-    fn deref(&self) -> &[u64] {
-        match self {
-            Self::One(one) => std::slice::from_ref(one),
-            Self::Many(many) => many,
-        }
-    }
-}
-
 /// The scanners as they were after the last whole block.
 struct Resume(Vec<Scanner>);
 
@@ -75,8 +53,17 @@ pub(super) enum Basis {
     Unscanned,
     /// The hash of each block that was scanned.
     Blocks(Hashes),
-    /// Outside its spans, the file holds only what the agent was shown or has written.
-    Written,
+    /// Outside its spans, blocks with these hashes hold only what the agent was shown or has written.
+    Written(Hashes),
+}
+
+impl Basis {
+    fn hashes(&self) -> Option<&Hashes> {
+        match self {
+            Self::Blocks(hashes) | Self::Written(hashes) => Some(hashes),
+            Self::Unknown | Self::Unscanned => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -102,7 +89,7 @@ impl Masking {
     pub fn created(subject: &Subject, stat: &Stat) -> Io<Self> {
         let engine = subject.scanned.then(|| subject.sanitizer.current_engine()).transpose()?;
         Ok(Self {
-            basis: if subject.scanned { Basis::Written } else { Basis::Unscanned },
+            basis: if subject.scanned { Basis::Written(Hashes::default()) } else { Basis::Unscanned },
             stamp: stat.stamp(),
             engine,
             ..Self::default()
@@ -119,7 +106,7 @@ impl Masking {
     }
 
     pub fn is_written(&self) -> bool {
-        matches!(self.basis, Basis::Written)
+        matches!(self.basis, Basis::Written(_))
     }
 
     /// Whether pages that were read earlier must be dropped. Asking clears it.
@@ -145,8 +132,10 @@ impl Masking {
     /// reading as it did.
     pub fn renamed(&mut self, same_kind: bool) {
         self.pinned = None;
-        if matches!(self.basis, Basis::Blocks(_)) && !(same_kind && self.spans.is_empty()) {
-            self.basis = if self.resumed { Basis::Unknown } else { Basis::Written };
+        if let Basis::Blocks(hashes) = &mut self.basis
+            && !(same_kind && self.spans.is_empty())
+        {
+            self.basis = if self.resumed { Basis::Unknown } else { Basis::Written(std::mem::take(hashes)) };
         }
     }
 
@@ -172,7 +161,7 @@ impl Masking {
     }
 
     fn is_by_current_rules(&self, sanitizer: &Sanitizer) -> bool {
-        matches!(self.basis, Basis::Blocks(_) | Basis::Written)
+        self.basis.hashes().is_some()
             && self.engine.as_ref().is_some_and(|engine| Arc::ptr_eq(engine, &sanitizer.engine.read()))
     }
 
@@ -185,16 +174,22 @@ impl Masking {
         }
     }
 
+    /// What filling `range` with `data`, or with zeros, will do. `None` if another process has changed what stays.
+    pub(super) fn forecast(&self, subject: &Subject, range: Range<u64>, data: Option<&[u8]>) -> Io<Option<Forecast>> {
+        self.basis.hashes().map_or(Ok(Some(Forecast::default())), |hashes| hashes.forecast(subject, range, data))
+    }
+
     /// Takes in a change that the view has made to the content, which should have left the file `size` long.
-    pub(super) fn changed(&mut self, subject: &Subject, before: &Stat, size: u64) -> Io<()> {
+    pub(super) fn changed(&mut self, subject: &Subject, before: &Stat, size: u64, change: Option<Forecast>) -> Io<()> {
         let after = Stat::of(subject.file)?;
-        let ours_alone = self.stamp == before.stamp() && after.size == size;
+        let ours_alone = change.filter(|_| self.stamp == before.stamp() && after.size == size);
         (self.stamp, self.resume) = (after.stamp(), None);
-        match self.basis {
-            _ if !ours_alone => (self.basis, self.stale_pages) = (Basis::Unknown, true),
-            Basis::Blocks(_) => self.basis = Basis::Written,
-            _ => {}
-        }
+        self.stale_pages |= ours_alone.is_none();
+        self.basis = match (std::mem::take(&mut self.basis), ours_alone) {
+            (_, None) => Basis::Unknown,
+            (Basis::Blocks(hashes) | Basis::Written(hashes), Some(change)) => Basis::Written(hashes.after(change)),
+            (other, Some(_)) => other,
+        };
         Ok(())
     }
 
@@ -231,11 +226,11 @@ impl Masking {
         if stat.nlink == 0 && self.recorded {
             // The record now speaks of another file, so a new scan could show a value or tell a right guess.
             let same = (stat.size, stat.stamp().mtime) == (self.stamp.size, self.stamp.mtime);
-            if !same || !self.suits(subject) || (!wanted.is_empty() && !self.is_written()) {
+            if !same || !self.suits(subject) || !wanted.is_empty() {
                 return Err(Errno::STALE);
             }
             self.stamp = stat.stamp();
-            return backing::read_range(subject.file, wanted);
+            return Ok(Vec::new());
         }
         if !subject.scanned {
             *self = Self { basis: Basis::Unscanned, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
@@ -254,7 +249,7 @@ impl Masking {
         }
         let mut pass = match (whole_blocks, &self.basis, self.resume.take()) {
             (Some(count), Basis::Blocks(blocks), Some(scanners)) => {
-                Pass::plain(sanitizer, scanners.0, blocks[..count].to_vec())
+                Pass::plain(sanitizer, scanners.0, (0..count as u64).map(|block| blocks.get(block)).collect())
             }
             _ => Pass::new(sanitizer, &engine, subject.path, Some(&stat), locked)?,
         };
@@ -318,11 +313,11 @@ impl Masking {
         Ok(self.verified(subject, blocks, tail, &mut Vec::new())?.map(|_| whole))
     }
 
-    /// Reads the blocks that hold `range`, and returns its place in `buffer` if they are the ones that were scanned.
+    /// Reads the blocks that hold `range`, and returns its place in `buffer` if they have these hashes.
     fn verified(
         &self,
         subject: &Subject,
-        blocks: &[u64],
+        hashes: &Hashes,
         range: Range<u64>,
         buffer: &mut Vec<u8>,
     ) -> Io<Option<Range<usize>>> {
@@ -334,26 +329,22 @@ impl Masking {
         let length = (end.next_multiple_of(BLOCK as u64).min(self.stamp.size) - first) as usize;
         let bytes = room(buffer, length);
         let same = backing::read_at(subject.file, bytes, first)? == length
-            && bytes
-                .chunks(BLOCK)
-                .zip(&blocks[first as usize / BLOCK..])
-                .all(|(block, &hash)| pass::block_hash(subject.sanitizer, block) == hash);
+            && hashes
+                .agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|block| blocks::hash(subject.sanitizer, block)));
         Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
     }
 
     /// The view's bytes of `range`. Only bytes that were scanned, or that the agent wrote, are ever served.
     pub fn read<'b>(&mut self, subject: &Subject, range: Range<u64>, buffer: &'b mut Vec<u8>) -> Io<&'b [u8]> {
-        if !self.suits(subject) || (range.end > self.stamp.size && matches!(self.basis, Basis::Blocks(_))) {
+        if !self.suits(subject) || (range.end > self.stamp.size && self.basis.hashes().is_some()) {
             self.refresh(subject, &Stat::of(subject.file)?)?;
         }
         let found = match &self.basis {
-            Basis::Blocks(blocks) => self.verified(subject, blocks, range.clone(), buffer)?,
-            basis => {
-                let count =
-                    backing::read_at(subject.file, room(buffer, (range.end - range.start) as usize), range.start)?;
-                // A writer updates the stamp before the bytes.
-                (matches!(basis, Basis::Unscanned) || Stat::of(subject.file)?.stamp() == self.stamp).then_some(0..count)
+            Basis::Blocks(hashes) | Basis::Written(hashes) => self.verified(subject, hashes, range.clone(), buffer)?,
+            Basis::Unscanned => {
+                Some(0..backing::read_at(subject.file, room(buffer, (range.end - range.start) as usize), range.start)?)
             }
+            Basis::Unknown => None,
         };
         let place = match found {
             Some(place) => place,
@@ -380,6 +371,11 @@ impl Masking {
         let mut pass = Pass::plain(sanitizer, vec![engine.scanner(subject.path)], Vec::new());
         each_chunk(subject.file, 0..stat.size, |_, chunk| pass.feed(chunk))?;
         let Scanned { spans: mut own, blocks, digest } = pass.finish();
+        if !self.basis.hashes().is_some_and(|hashes| hashes.agree(0, blocks.iter().copied())) {
+            // Some of it is another process's, so none of it is taken for the agent's.
+            self.doubt();
+            return Ok(());
+        }
         own.retain(|found| {
             !self.spans[super::overlapping(&self.spans, found.start..found.end())]
                 .iter()

@@ -1,5 +1,6 @@
 //! The one render and restore, shared by the view, git and the commands that report.
 
+mod blocks;
 mod carry;
 mod edit;
 mod file;

@@ -9,13 +9,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::Sanitizer;
+use super::blocks::{self, BLOCK};
 use super::rights::{self, Finder, Occurrence, Rights, SHORTEST};
 use crate::backing::{Io, Stat};
 use crate::redact::{self, Engine, Scanner, Span};
 use crate::store::{Lock, Mark, Record, Value};
-
-/// The unit in which scanned bytes are hashed, so that a read can tell that it serves the same bytes.
-pub(super) const BLOCK: usize = 16 << 10;
 
 /// A write that is cut short ends at a multiple of this.
 pub(super) const SECTOR: u64 = 512;
@@ -24,10 +22,6 @@ pub(super) const SECTOR: u64 = 512;
 pub(super) fn filler(range: Range<u64>, rule: Arc<str>) -> Span {
     let placeholder = redact::weak_placeholder((range.end - range.start) as usize, range.start);
     Span { start: range.start, placeholder, rule, strong: false }
-}
-
-pub(super) fn block_hash(sanitizer: &Sanitizer, block: &[u8]) -> u64 {
-    xxh3_64_with_seed(block, xxh3_64(&sanitizer.store.key()))
 }
 
 pub(super) struct Scanned {
@@ -103,7 +97,7 @@ impl<'a> Pass<'a> {
 
     /// Every piece but the last is a whole number of blocks.
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.blocks.extend(bytes.chunks(BLOCK).map(|block| block_hash(self.sanitizer, block)));
+        self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.sanitizer, block)));
         self.scanners.iter_mut().for_each(|scanner| scanner.feed(bytes));
         if let Some(stored) = self.stored.as_mut().filter(|stored| !stored.record.rights.is_empty()) {
             stored.finder.feed(&self.sanitizer.store, bytes);

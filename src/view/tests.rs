@@ -173,3 +173,38 @@ fn the_model_finds_a_leak_once_restored_spans_are_forgotten() {
 fn the_model_finds_a_loss_once_unlinking_stores_nothing() {
     assert!(faults(Guards::NoStash, 150).any(|fault| fault.contains(": lost: ")));
 }
+
+/// A block hash that a change left wrong would have the file scanned anew, and the agent's own token masked.
+#[test]
+fn own_tokens_read_back_after_any_change_across_blocks() {
+    use model::Driver;
+    let policy = Policy::defaults().unwrap();
+    for seed in 0..20 {
+        let (mut random, mut driver) = (fastrand::Rng::with_seed(seed), Unmounted::new(&policy, Guards::All));
+        let mut expected = Vec::new();
+        driver.create("notes");
+        for step in 0..40 {
+            let mut place = || (random.usize(..3) * (16 << 10) + random.usize(..60)).saturating_sub(30);
+            let (one, other) = (place(), place());
+            let range = one.min(other)..one.max(other) + 1;
+            match random.u8(..4) {
+                0 => {
+                    driver.resize("notes", one);
+                    expected.resize(one, 0);
+                }
+                1 => {
+                    driver.punch("notes", range.start, range.len());
+                    expected.iter_mut().take(range.end).skip(range.start).for_each(|byte| *byte = 0);
+                }
+                _ => {
+                    let token: String = std::iter::repeat_with(|| random.alphanumeric()).take(36).collect();
+                    let data = format!("{} {}_{token}\n", "-".repeat(range.len()), "ghp").into_bytes();
+                    driver.write("notes", range.start, &mut [&data[..]].into_iter());
+                    expected.resize(expected.len().max(range.start + data.len()), 0);
+                    expected[range.start..][..data.len()].copy_from_slice(&data);
+                }
+            }
+            assert!(driver.read("notes") == expected, "seed {seed}, step {step}");
+        }
+    }
+}

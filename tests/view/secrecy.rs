@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::common::{Ran, Shop, assert_no_secret, isolated};
+use crate::common::{Ran, Shop, assert_no_secret, env_key, isolated, token};
 use crate::weak_password;
 
 fn assert_masked(shop: &Shop, after: &str) {
@@ -171,5 +171,55 @@ fn a_reader_goes_on_with_a_masked_file_that_is_saved_meanwhile() {
         let before = shop.inside("sed -i s/shop/store/ app.yml; cat app.yml").ok();
         let script = "exec 3< app.yml; sed -i s/3000/4000/ app.yml; dd iflag=direct bs=4096 status=none <&3";
         assert_eq!(shop.inside(script).ok(), before);
+    });
+}
+
+/// A second store through a mapping moves no timestamp and raises no event. It stands in for a write that lands
+/// during one of the agent's, which is as hard to notice.
+#[test]
+fn an_unnoticed_outside_write_never_passes_for_the_agents_own() {
+    const SCRIPT: &str = r#"
+import mmap, os, subprocess, sys
+name, change, after = sys.argv[1:]
+path = "../safe/" + name
+view = os.open(path, os.O_RDWR | os.O_CREAT)
+if name == "created":
+    os.write(view, b" " * 40000)
+mapped = mmap.mmap(os.open(name, os.O_RDWR), 4096)
+mapped[0] = 32
+os.close(os.open(path, os.O_RDONLY))
+os.pwrite(view, b"x", 30000)
+mapped[1000:1040] = open("../token", "rb").read()
+exec(change)
+if after == "remount":
+    os.close(view)
+    subprocess.run("veilfs unmount ../safe; veilfs mount --background . ../safe", shell=True, check=True)
+    view = os.open(path, os.O_RDONLY)
+os.posix_fadvise(view, 0, 0, os.POSIX_FADV_DONTNEED)
+print(os.pread(view, 40, 1000).decode())
+"#;
+    let changes = [
+        "pass",
+        "os.pwrite(view, b'x', 2000)",
+        "os.pwrite(view, b'x', 35000)",
+        "os.ftruncate(view, 5000)",
+        "os.posix_fallocate(view, 0, 90000)",
+        "os.fchmod(view, 0o600)",
+        "os.rename(path, path + '.yml'); path += '.yml'",
+    ];
+    isolated(|shop| {
+        shop.write("../change.py", SCRIPT);
+        shop.write("../token", token());
+        shop.mount();
+        for (name, after) in [("plain", "-"), ("masked", "-"), ("created", "-"), ("created", "remount")] {
+            for change in changes {
+                shop.outside("rm -f plain* masked* created*").ok();
+                shop.write("plain", " ".repeat(40000));
+                shop.write("masked", format!("{}{}", " ".repeat(40000), env_key()));
+                shop.remount();
+                let seen = shop.outside(&format!("/usr/bin/python3 ../change.py {name} \"{change}\" {after}")).ok();
+                assert!(seen.contains("ghp_REDACTED"), "{name}, {change}, {after}");
+            }
+        }
     });
 }
