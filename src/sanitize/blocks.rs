@@ -24,18 +24,25 @@ pub(super) fn hash(sanitizer: &Sanitizer, block: &[u8]) -> u64 {
     }
 }
 
+#[expect(clippy::box_collection, reason = "every file that has been read holds one, so it is kept small")]
 pub(super) enum Hashes {
     /// Most files are one block long, and then need no allocation.
     One(u64),
-    Many(Box<[u64]>),
+    Many(Box<Vec<u64>>),
     /// By block number, without the holes, since one call can make a file of any size.
-    #[expect(clippy::box_collection, reason = "every file that has been read holds one of these")]
     Edited(Box<BTreeMap<u64, u64>>),
 }
 
 impl From<Vec<u64>> for Hashes {
-    fn from(hashes: Vec<u64>) -> Self {
-        if let [one] = hashes[..] { Self::One(one) } else { Self::Many(hashes.into()) }
+    fn from(mut hashes: Vec<u64>) -> Self {
+        match hashes[..] {
+            [] => Self::default(),
+            [one] => Self::One(one),
+            _ => {
+                hashes.shrink_to_fit();
+                Self::Many(hashes.into())
+            }
+        }
     }
 }
 
@@ -107,7 +114,7 @@ impl Hashes {
     pub fn after(self, change: Forecast) -> Self {
         let mut edited = match self {
             Self::One(one) => Box::new([(0, one)].into()),
-            Self::Many(many) => Box::new((0..).zip(many).collect()),
+            Self::Many(many) => Box::new((0..).zip(*many).collect()),
             Self::Edited(edited) => edited,
         };
         let replaced: Vec<u64> = BTreeMap::range(&edited, change.touched).map(|(block, _)| *block).collect();
