@@ -130,7 +130,7 @@ part_node() {
 
 part_cargo() {
     project=$dir/crate
-    before='touch src/main.rs' pause=0.3 row "cargo build, incremental" 'cargo build --quiet --offline --target-dir target/$SIDE'
+    before='echo >>src/main.rs' pause=0.3 row "cargo build, incremental" 'cargo build --quiet --offline --target-dir target/$SIDE'
 }
 
 part_files() {
@@ -176,7 +176,7 @@ part_start() {
         sleep 2
         ticks=$(awk '{ print $14 + $15 }' "/proc/$(daemon)/stat")
         sleep 2
-        printf '%6d files: ready in %.0f ms; %s MB with all listed, %s MB with all read; %d ticks of CPU in 2 idle seconds\n' \
+        printf '%6d files: ready in %.0f ms; %s MiB with all listed, %s MiB with all read; %d ticks of CPU in 2 idle seconds\n' \
             "$count" "$(printf %s "$ready" | median)e-3" "$listed" "$(resident)" $(($(awk '{ print $14 + $15 }' "/proc/$(daemon)/stat") - ticks))
         unmount_side veilfs
     done
