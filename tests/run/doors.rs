@@ -21,10 +21,15 @@ as_both_users!(
 );
 
 fn an_unlisted_variable_is_nowhere_to_be_found(shop: &mut Shop) {
-    let _neighbour = shop.command("sleep").arg("200").env("NOBODY_LISTED_THIS", token()).spawn().unwrap().id();
-    let script = "env; cat /proc/*/environ /proc/*/cmdline || true";
-    assert!(shop.outside(script).ok().contains(&token()));
-    let seen = Ran::of(shop.sandbox(&[], script).env("NOBODY_LISTED_THIS", token()).env("TERM", "vt52")).ok();
+    shop.write("../token", token());
+    // One shell starts all three, so that the neighbour is in reach of the probe that is not confined.
+    let script = r#"probe='env; cat /proc/*/environ /proc/*/cmdline || true'
+        NOBODY_LISTED_THIS=$(cat ../token) sleep 200 >/dev/null 2>&1 &
+        until grep -qa NOBODY_LISTED /proc/$!/environ; do sleep 0.01; done
+        bash -c "$probe" >../unconfined
+        NOBODY_LISTED_THIS=$(cat ../token) TERM=vt52 veilfs run -- bash -c "$probe""#;
+    let seen = shop.outside(script).ok();
+    shop.outside("grep -qaFf ../token ../unconfined").ok();
     assert_no_secret(&seen);
     assert!(seen.contains("TERM=vt52") && !seen.contains("NOBODY_LISTED") && !seen.contains("sleep"), "{seen}");
 }

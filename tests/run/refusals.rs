@@ -61,9 +61,15 @@ fn only_the_policy_can_do_without_landlock() {
 #[test]
 fn a_closed_fuse_device_is_named() {
     isolated(|shop| {
-        shop.outside("touch ../closed; chmod 0 ../closed").ok();
-        shop.become_ordinary_user();
-        rustix::mount::mount_bind(shop.dir.join("closed"), "/dev/fuse").unwrap();
+        if crate::common::started_by_root() {
+            shop.become_ordinary_user();
+            shop.write("../closed", "");
+            rustix::mount::mount_bind(shop.dir.join("closed"), "/dev/fuse").unwrap();
+        } else {
+            // No mode closes a user's own file to them in their own namespace.
+            shop.outside("mount --bind /dev/fuse /dev/fuse; mount -o remount,bind,nodev /dev/fuse").ok();
+            shop.become_ordinary_user();
+        }
         assert_refused(shop, "mode 0666");
     });
 }
