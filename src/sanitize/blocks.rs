@@ -52,7 +52,7 @@ impl Default for Hashes {
     }
 }
 
-/// What a change will do to the hashes: the blocks that it touches, and those of them that are then no holes.
+/// What a change will do to the hashes: the blocks that it touches, and their new hashes, where a hole may have none.
 #[derive(Default)]
 pub(super) struct Forecast {
     touched: Range<u64>,
@@ -82,10 +82,11 @@ impl Hashes {
         }
         let size = BLOCK as u64;
         let touched = range.start / size..range.end.div_ceil(size);
-        let mut edges = vec![touched.start, touched.end - 1];
-        edges.dedup();
+        // Zeros make a hole of every block between the first and the last.
+        let mut blocks = if data.is_some() { touched.clone().collect() } else { vec![touched.start, touched.end - 1] };
+        blocks.dedup();
         let mut hashes = Vec::new();
-        for block in if data.is_some() { touched.clone().collect() } else { edges } {
+        for block in blocks {
             let start = block * size;
             let (from, to) = (range.start.max(start), range.end.min(start + size));
             let new = data.map(|data| &data[(from - range.start) as usize..(to - range.start) as usize]);

@@ -158,9 +158,7 @@ impl Masking {
         if lock.is_some() {
             return self.resize_pinned(subject, stat, size).map(drop);
         }
-        let change = self.forecast(subject, within(size..u64::MAX, &stat), None)?;
-        rustix::fs::ftruncate(subject.file, size)?;
-        self.changed(subject, &stat, size, change)
+        self.zero(subject, &stat, size..u64::MAX, size, || rustix::fs::ftruncate(subject.file, size))
     }
 
     fn resize_pinned(&mut self, subject: &Subject, stat: Stat, size: u64) -> Io<Stat> {
@@ -179,12 +177,25 @@ impl Masking {
         if lock.is_some() {
             return self.clear(subject, stat, cleared, size, call).map(drop);
         }
-        let change = self.forecast(subject, within(cleared, &stat), None)?;
-        call()?;
-        self.changed(subject, &stat, size, change)
+        self.zero(subject, &stat, cleared, size, call)
     }
 
-    /// Makes `call`, which zeroes or removes `cleared` and leaves the pinned file `size` long.
+    /// Makes `call`, which zeroes or removes `cleared` and leaves the file `size` long.
+    fn zero(
+        &mut self,
+        subject: &Subject,
+        stat: &Stat,
+        cleared: Range<u64>,
+        size: u64,
+        call: impl FnOnce() -> Io<()>,
+    ) -> Io<()> {
+        let end = cleared.end.min(stat.size.next_multiple_of(BLOCK as u64));
+        let change = self.forecast(subject, cleared.start..end, None)?;
+        call()?;
+        self.changed(subject, stat, size, change)
+    }
+
+    /// As [`Self::zero`], for a pinned file.
     fn clear(
         &mut self,
         subject: &Subject,
@@ -199,13 +210,11 @@ impl Masking {
                 stat = self.splice(subject, &stat, cut.start, &cut.placeholder, false, false)?;
             }
         }
-        let change = self.forecast(subject, within(cleared.clone(), &stat), None)?;
-        call()?;
+        self.zero(subject, &stat, cleared.clone(), size, call)?;
         let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
         self.spans.retain(|span| !cleared.contains(&span.start));
         pinned.placed.retain(|(start, _)| !cleared.contains(start));
         pinned.marks.retain(|(start, _)| !cleared.contains(start));
-        self.changed(subject, &stat, size, change)?;
         for edge in
             [cleared.start, cleared.end.min(size), stat.size].into_iter().filter(|_| pinned.rights.any_guessable)
         {
@@ -253,11 +262,6 @@ impl Masking {
         }
         Ok(())
     }
-}
-
-/// `range` as far as the file's last block reaches.
-fn within(range: Range<u64>, stat: &Stat) -> Range<u64> {
-    range.start..range.end.min(stat.size.next_multiple_of(BLOCK as u64))
 }
 
 /// One write of real bytes. An append goes to the real end, so that it overwrites nothing of another process's.

@@ -16,9 +16,13 @@ fn counter(shop: &Shop, threads: &str, file: &str, field: &str) -> u64 {
     named.filter_map(|task| value(fs::read_to_string(task.join(file)).ok()?)).sum()
 }
 
+fn await_warm_up(shop: &Shop) {
+    eventually("the warm-up is over", || counter(shop, "warm-up", "status", "Tgid:") == 0);
+}
+
 /// Each request is answered with one write.
 fn requests_for(shop: &Shop, script: &str) -> u64 {
-    eventually("the warm-up is over", || counter(shop, "warm-up", "status", "Tgid:") == 0);
+    await_warm_up(shop);
     let before = counter(shop, "fuser-", "io", "syscw:");
     shop.inside(script).ok();
     // `statfs` is never cached, and is answered after the closes that the script left queued.
@@ -58,15 +62,15 @@ fn a_warm_walk_sends_no_request_and_a_warm_read_only_opens_and_closes() {
 #[test]
 fn a_small_file_comes_masked_with_its_first_open() {
     isolated(|shop| {
-        let secret = token();
-        for size in [100, 4096, 4097, 128 << 10] {
+        let (secret, sizes) = (token(), [100, 4096, 4097, 128 << 10]);
+        for size in sizes {
             shop.write(format!("{size}.txt"), format!("{}{secret}\n", " ".repeat(size - secret.len() - 1)));
         }
         shop.mount();
-        eventually("the warm-up is over", || counter(shop, "warm-up", "status", "Tgid:") == 0);
+        await_warm_up(shop);
         // Held open, so that no close is counted.
         let mut open = Vec::new();
-        for size in [100, 4096, 4097, 128 << 10] {
+        for size in sizes {
             let path = shop.view.join(format!("{size}.txt"));
             open.push(fs::File::open(&path).unwrap());
             let (before, mut sent) = (counter(shop, "fuser-", "io", "syscr:"), vec![0; size]);
