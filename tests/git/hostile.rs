@@ -161,7 +161,11 @@ fn removing_the_shadow_deletes_nothing_real_and_it_comes_back() {
     mounted("git branch keep", |shop| {
         shop.inside("git switch -qc work && echo a >> app.yml && git commit -qam Work").ok();
         shop.await_landing();
+        // Between two steps of the exchange, since one that is under way writes there too.
+        let step = std::fs::File::open(shop.state().join("git/lock")).unwrap();
+        step.lock().unwrap();
         shop.inside("rm -rf .git").ok();
+        drop(step);
         shop.await_same_head();
         assert_eq!(shop.outside("git branch --format='%(refname:short)'").ok(), "keep\nmain\nwork\n");
         shop.await_inside("git --no-optional-locks status --porcelain", "");
