@@ -9,10 +9,10 @@ use rustix::fs::OFlags;
 use serde::Serialize;
 
 use crate::backing::{Io, present};
+use crate::mask::{Masker, Masking, Subject, is_git_path};
 use crate::policy::Policy;
 use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Rule};
-use crate::sanitize::{Masking, Sanitizer, Subject, is_git_path};
 use crate::text::{count, shown};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,10 +38,11 @@ pub(crate) struct Explanation {
     meaning: String,
 }
 
-pub(crate) fn explain(sanitizer: &Sanitizer, policy: &Policy, path: &Path, reader: Reader) -> Explanation {
-    let mut stat = present(sanitizer.tree().stat(path)).ok().flatten();
-    let by_name = |is_dir| sanitizer.paths().verdict(path, is_dir);
-    let mut verdict = stat.map_or_else(|| sanitizer.verdict(path, false), |stat| sanitizer.protected.of(path, &stat));
+pub(crate) fn explain(masker: &Masker, policy: &Policy, path: &Path, reader: Reader) -> Explanation {
+    let mut stat = present(masker.tree().stat(path)).ok().flatten();
+    let by_name = |is_dir| masker.protected.paths.verdict(path, is_dir);
+    let mut verdict =
+        stat.map_or_else(|| masker.protected.verdict(path, false), |stat| masker.protected.verdict_of(path, &stat));
     if stat.is_none() || (reader == Reader::Agent && verdict.cover == Cover::Hidden) {
         stat = None;
         verdict = [by_name(true), by_name(false)].into_iter().max_by_key(|verdict| verdict.cover).unwrap_or_default();
@@ -58,7 +59,7 @@ pub(crate) fn explain(sanitizer: &Sanitizer, policy: &Policy, path: &Path, reade
             ("shadowed", "The real .git is never shown. Git works on a copy of it without secrets.".into())
         }
         Cover::Emptied => {
-            let starts = if sanitizer.env_keys && crate::redact::is_env_file(path) {
+            let starts = if masker.env_keys && crate::detect::is_env_file(path) {
                 "with its secret values masked"
             } else {
                 "empty"
@@ -74,8 +75,8 @@ pub(crate) fn explain(sanitizer: &Sanitizer, policy: &Policy, path: &Path, reade
             rule.clone_from(&verdict.unscanned);
             ("unscanned", "It is shown as it is, secrets and all.".into())
         }
-        Cover::Visible if !sanitizer.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
-        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| masked_by(sanitizer, path)) {
+        Cover::Visible if !masker.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
+        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| masked_by(masker, path)) {
             Some(Err(errno)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {errno}.")),
             Some(Ok(found)) if !found.is_empty() => {
                 spans = found;
@@ -97,11 +98,11 @@ pub(crate) fn explain(sanitizer: &Sanitizer, policy: &Policy, path: &Path, reade
     }
 }
 
-fn masked_by(sanitizer: &Sanitizer, path: &Path) -> Io<BTreeMap<String, usize>> {
-    let file = sanitizer.tree().file(path, OFlags::RDONLY)?;
+fn masked_by(masker: &Masker, path: &Path) -> Io<BTreeMap<String, usize>> {
+    let file = masker.tree().file(path, OFlags::RDONLY)?;
     let mut masking = Masking::default();
     masking.refresh(
-        &Subject { sanitizer, path, file: &file, scanned: true, patient: true },
+        &Subject { masker, path, file: &file, scanned: true, patient: true },
         &crate::backing::Stat::of(&file)?,
     )?;
     let mut rules = BTreeMap::new();

@@ -2,18 +2,19 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::audit::{Counts, Log};
 use crate::error::{Context, Result};
 use crate::fuse::{self, Channel};
-use crate::git::Shadow;
+use crate::git::{OnChange, Shadow};
+use crate::mask::Masker;
 use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
 use crate::project::Project;
-use crate::sanitize::Sanitizer;
+use crate::role::Role;
 use crate::text::{count, shown};
 use crate::view::{self, Git, Outside, View};
 use crate::{explain, review};
@@ -25,8 +26,7 @@ pub(crate) struct Options {
     pub allow_other: bool,
     /// Show every file as the daemon's own, for a user namespace that maps no other id.
     pub own_ids: bool,
-    /// A task's own view: no git exchange, and what it writes is never exempt from masking for others.
-    pub task: bool,
+    pub role: Role,
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ pub(crate) struct Outcome {
 pub(crate) struct Session {
     project: Project,
     options: Options,
-    sanitizer: Arc<Sanitizer>,
+    masker: Arc<Masker>,
     log: Log,
     view: Arc<View>,
     shadow: Option<Arc<Shadow>>,
@@ -49,35 +49,40 @@ pub(crate) struct Session {
 
 impl Session {
     pub fn start(project: &Project, options: Options) -> Result<Self> {
-        let mut sanitizer = Sanitizer::open(project, !options.no_redact)?;
-        sanitizer.trusts_writer = !options.task;
-        let sanitizer = Arc::new(sanitizer);
+        let masker = Arc::new(Masker::open(project, !options.no_redact, options.role)?);
         // Each directory is watched before it is listed, so that no protected file slips in between.
         let outside = Outside::new();
-        let found = sanitizer.survey(Path::new(""), &|path, dir, stat| _ = outside.add(path, dir, stat));
-        let log = Log::open(&project.audit_log, sanitizer.engine())?;
+        let found = masker.survey(Path::new(""), &|path, dir, stat| _ = outside.add(path, dir, stat));
+        let log = Log::open(&project.audit_log, masker.known.engine())?;
 
-        let (shadow, git) = start_git(project, &options, &sanitizer, &log);
+        // The shadow is brought up to date first. Until the view exists, it has no cache that must hear of that.
+        let later_view: Arc<OnceLock<Weak<View>>> = Arc::default();
+        let view_to_tell = later_view.clone();
+        let changed = move |path: &Path| {
+            view_to_tell.get().and_then(Weak::upgrade).inspect(|view| view.shadow_changed(path));
+        };
+        let (shadow, git) = start_git(project, &options, &masker, &log, Arc::new(changed));
         let view_options = view::Options { read_only: options.read_only, own_ids: options.own_ids, git };
-        let view = Arc::new(View::new(project, sanitizer.clone(), log.clone(), outside, view_options)?);
+        let view = Arc::new(View::new(project, masker.clone(), log.clone(), outside, view_options)?);
+        let _ = later_view.set(Arc::downgrade(&view));
         let poke = {
             let shadow = shadow.as_ref().map(Arc::downgrade);
-            move || shadow.iter().filter_map(std::sync::Weak::upgrade).for_each(|shadow| shadow.poke())
+            move || shadow.iter().filter_map(Weak::upgrade).for_each(|shadow| shadow.poke())
         };
         view.on_git_change(poke.clone());
-        let (weak_sanitizer, weak_view, own_log) = (Arc::downgrade(&sanitizer), Arc::downgrade(&view), log.clone());
-        sanitizer.on_change(move || {
-            if let (Some(sanitizer), Some(view)) = (weak_sanitizer.upgrade(), weak_view.upgrade()) {
-                own_log.set_engine(sanitizer.engine());
+        let (weak_masker, weak_view, own_log) = (Arc::downgrade(&masker), Arc::downgrade(&view), log.clone());
+        masker.known.on_change(move || {
+            if let (Some(masker), Some(view)) = (weak_masker.upgrade(), weak_view.upgrade()) {
+                own_log.set_engine(masker.known.engine());
                 view.rules_changed();
                 poke();
             }
         });
-        log.set_engine(sanitizer.engine());
+        log.set_engine(masker.known.engine());
 
         let covered = |cover| found.paths.iter().filter(|(_, verdict)| verdict.cover == cover).count();
         let (hidden, emptied) = (covered(Cover::Hidden), covered(Cover::Emptied));
-        Ok(Self { project: project.clone(), options, sanitizer, log, view, shadow, hidden, emptied })
+        Ok(Self { project: project.clone(), options, masker, log, view, shadow, hidden, emptied })
     }
 
     /// Serves a descriptor of /dev/fuse that is mounted already. `reach` is this process's path to the view's root.
@@ -110,13 +115,13 @@ impl Session {
         &self.log
     }
 
-    pub fn sanitizer(&self) -> &Arc<Sanitizer> {
-        &self.sanitizer
+    pub fn masker(&self) -> &Arc<Masker> {
+        &self.masker
     }
 
     /// What is protected, in one line.
     pub fn summary(&self) -> String {
-        let masking = if self.sanitizer.masks { "secrets masked" } else { "secrets NOT masked" };
+        let masking = if self.masker.masks { "secrets masked" } else { "secrets NOT masked" };
         let git = if self.shadow.is_some() { ", git shadowed" } else { "" };
         let read_only = if self.options.read_only { ", read-only" } else { "" };
         format!(
@@ -128,7 +133,7 @@ impl Session {
 
     /// Why `path`, relative to the project, looks as it does. It never tells whether a hidden path exists.
     pub fn explain(&self, path: &Path) -> String {
-        explain::explain(&self.sanitizer, &self.project.policy, path, explain::Reader::Agent).to_string()
+        explain::explain(&self.masker, &self.project.policy, path, explain::Reader::Agent).to_string()
     }
 
     /// Lands the last commits and writes out what is pending. The view may still be mounted.
@@ -138,7 +143,7 @@ impl Session {
             shadow.finish();
         }
         self.log.flush();
-        let pending = review::pending(&self.project, &self.sanitizer).map_or_else(
+        let pending = review::pending(&self.project, &self.masker).map_or_else(
             |error| {
                 tracing::warn!("{error}");
                 0
@@ -152,16 +157,17 @@ impl Session {
 fn start_git(
     project: &Project,
     options: &Options,
-    sanitizer: &Arc<Sanitizer>,
+    masker: &Arc<Masker>,
     log: &Log,
+    changed: OnChange,
 ) -> (Option<Arc<Shadow>>, Git) {
     if project.policy.git.mode == Mode::Hidden {
         return (None, Git::None);
     }
-    if options.task {
+    if options.role == Role::Task {
         return (None, Git::ReadOnly);
     }
-    match Shadow::start(project, sanitizer.clone(), log.clone()) {
+    match Shadow::start(project, masker.clone(), log.clone(), changed) {
         Ok(shadow) => (shadow.map(Arc::new), Git::All),
         Err(cause) => {
             tracing::warn!("{} is hidden: {cause}", shown(project.root.join(".git")));

@@ -4,8 +4,8 @@
 
 // The engine is private to the crate, and depends on nothing else in it.
 #[allow(dead_code, unused_imports)]
-#[path = "../../src/redact/mod.rs"]
-mod redact;
+#[path = "../../src/detect/mod.rs"]
+mod detect;
 #[allow(dead_code)]
 #[path = "../../src/secret.rs"]
 mod secret;
@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine as _;
 use bstr::ByteSlice;
-use redact::{Engine, Stream};
+use detect::{Engine, Stream};
 use secret::Secret;
 
 const GIB: usize = 1 << 30;
@@ -83,7 +83,7 @@ fn corpus(engine: &Engine, dir: &Path, list: bool) {
         size / 1_000_000,
         all / plain
     );
-    files.retain(|(path, _)| redact::Kind::of(path) == redact::Kind::of(Path::new("a.rs")));
+    files.retain(|(path, _)| detect::Kind::of(path) == detect::Kind::of(Path::new("a.rs")));
     let size: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
     println!("  source code: {} MB, {:.2} GB/s", size / 1_000_000, speed(size, 5, || scan(&files)));
     files.retain(|(_, bytes)| (2000..10_000).contains(&bytes.len()));

@@ -13,8 +13,8 @@ use super::caller::{self, Caller, Callers};
 use super::record::{Record, VERSION};
 use super::tally::Tally;
 use super::{Counts, Event};
+use crate::detect::Engine;
 use crate::error::{Context, Result};
-use crate::redact::Engine;
 use crate::state;
 use crate::text::{count, shown, shown_bytes};
 

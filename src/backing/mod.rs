@@ -52,21 +52,27 @@ impl Tree {
         Ok(Self { root: fs::open(dir, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())? })
     }
 
-    fn open(&self, path: &Path, flags: OFlags) -> Io<OwnedFd> {
+    /// The tree below a directory that is open already.
+    pub fn below(root: OwnedFd) -> Self {
+        Self { root }
+    }
+
+    /// Opens `path` with no symlink on the way or at the end.
+    pub fn open(&self, path: &Path, flags: OFlags) -> Io<OwnedFd> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let bytes = path.as_os_str().as_bytes();
         let limit = libc::PATH_MAX as usize;
         if bytes.len() >= limit {
             let cut = memchr::memrchr(b'/', &bytes[..limit]).ok_or(Errno::NAMETOOLONG)?;
-            let above = Self { root: self.dir(Path::new(OsStr::from_bytes(&bytes[..cut])))? };
+            let above = Self::below(self.dir(Path::new(OsStr::from_bytes(&bytes[..cut])))?);
             return above.open(Path::new(OsStr::from_bytes(&bytes[cut + 1..])), flags);
         }
         fs::openat2(&self.root, if bytes.is_empty() { Path::new(".") } else { path }, flags, Mode::empty(), resolve)
     }
 
     /// A descriptor that names whatever is at `path` without opening it, so it is safe on a pipe or device.
-    pub fn pin(&self, path: &Path) -> Io<OwnedFd> {
+    pub fn locate(&self, path: &Path) -> Io<OwnedFd> {
         self.open(path, OFlags::PATH)
     }
 
@@ -101,14 +107,14 @@ impl Tree {
     pub fn stat(&self, path: &Path) -> Io<Stat> {
         match path.file_name() {
             Some(name) if name == path.as_os_str() => Stat::at(&self.root, name),
-            _ => Stat::of(self.pin(path)?),
+            _ => Stat::of(self.locate(path)?),
         }
     }
 
     /// Opens a regular file that the user owns or may open.
     pub fn file(&self, path: &Path, access: OFlags) -> Io<File> {
-        let pinned = self.pin(path)?;
-        reopen(pinned.as_fd(), &Stat::of(&pinned)?, access)
+        let located = self.locate(path)?;
+        reopen(located.as_fd(), &Stat::of(&located)?, access)
     }
 
     /// Opens what was a regular file a moment ago, in one call. The caller checks that it is still that file.
@@ -134,6 +140,12 @@ impl Tree {
         draft.finish(name, fs::RenameFlags::empty())?;
         fs::fsync(self.open_dir(split(path)?.0)?)
     }
+}
+
+/// As [`Tree::replace`], for a file that is named by its whole path and whose directory exists.
+pub(crate) fn replace(file: &Path, content: &[u8], mode: u32) -> Io<()> {
+    let (dir, name) = split(file)?;
+    Tree::at(dir)?.replace(Path::new(name), content, mode)
 }
 
 /// A file under a name that the view never serves, removed unless it is finished.
@@ -178,15 +190,15 @@ pub(crate) fn by_descriptor(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// Opens the regular file behind `pinned`.
+/// Opens the regular file behind `located`.
 ///
 /// The kernel has already checked the caller's access. veilfs needs more than that (it must read a file to know what a
 /// write would overwrite), so it lends the owner's permission bits for the moment of opening.
-pub(crate) fn reopen(pinned: BorrowedFd, stat: &Stat, access: OFlags) -> Io<File> {
+pub(crate) fn reopen(located: BorrowedFd, stat: &Stat, access: OFlags) -> Io<File> {
     if !stat.is_file() {
         return Err(Errno::INVAL);
     }
-    let path = by_descriptor(pinned);
+    let path = by_descriptor(located);
     let open = || fs::open(&path, access | OFlags::CLOEXEC, Mode::empty()).map(File::from);
     match open() {
         Err(Errno::ACCESS) if stat.uid == rustix::process::geteuid().as_raw() => {

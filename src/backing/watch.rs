@@ -44,6 +44,12 @@ pub(crate) struct Change {
 }
 
 impl Change {
+    /// A change that this process has made, and that the watch therefore leaves out. Anything may be at `name` now.
+    pub fn own(dir: FileId, dir_path: PathBuf, name: &OsStr, is_dir: bool) -> Self {
+        let mask = APPEARED | VANISHED | WRITTEN | if is_dir { libc::FAN_ONDIR } else { 0 };
+        Self { dir, dir_path, name: Some(name.to_owned()), mask }
+    }
+
     pub fn appeared(&self) -> bool {
         self.mask & APPEARED != 0
     }

@@ -7,7 +7,8 @@ use super::shared::{LogFlag, PolicyFlag, open_project, print};
 use crate::error::{Context, Error, Result};
 use crate::explain::{Reader, explain};
 use crate::fuse::mountpoint;
-use crate::sanitize::Sanitizer;
+use crate::mask::Masker;
+use crate::role::Role;
 use crate::text::shown;
 use crate::{sandbox, state};
 
@@ -43,9 +44,9 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     })?;
 
     let project = open_project(&real, &args.policy, Some(&args.log))?;
-    let sanitizer = Sanitizer::open(&project, true)?;
-    sanitizer.survey(Path::new(""), &|_, _, _| {});
-    let explanation = explain(&sanitizer, &project.policy, inside, Reader::User);
+    let masker = Masker::open(&project, true, Role::Agent)?;
+    masker.survey(Path::new(""), &|_, _, _| {});
+    let explanation = explain(&masker, &project.policy, inside, Reader::User);
     match args.json {
         true => print(serde_json::to_string_pretty(&explanation).context(|| "cannot write JSON")?)?,
         false => print(explanation)?,

@@ -9,11 +9,11 @@ use rustix::io::Errno;
 
 use super::shared::{LogFlag, PolicyFlag, open_project};
 use crate::audit::{Action, Event, Log};
+use crate::detect::{Engine, Stream};
 use crate::error::{Context, Result};
 use crate::project::Project;
-use crate::redact::{Engine, Stream};
 use crate::text::{count, shown};
-use crate::{sanitize, state};
+use crate::{mask, state};
 
 /// After this long with no input, an unfinished line is taken for a prompt.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
@@ -87,7 +87,7 @@ fn next(buffer: &mut [u8], patient: bool) -> Result<Input, Errno> {
 fn engine(project: &Project, named: bool) -> Result<Engine> {
     let is_home = std::env::home_dir().is_some_and(|home| state::resolved(&home) == project.root);
     if named || !is_home && project.root.parent().is_some() {
-        return sanitize::engine_for(project);
+        return mask::engine_for(project);
     }
     // Walking a whole home or machine for known values would hold the output back for minutes.
     tracing::info!("{} is not a project, so only rules apply; name one with --project", shown(&project.root));

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use super::shared::{PolicyFlag, ProjectFlag, not_a_view, open_project, outside_only, print};
 use crate::error::{Context, Error, Result};
+use crate::mask::Masker;
 use crate::project::Project;
 use crate::review::{self, Decision, Item};
-use crate::sanitize::Sanitizer;
+use crate::role::Role;
 use crate::text::{count, shown};
 
 /// With no flag, lists what is pending, and on a terminal asks about each. An ITEM is an id, a path or `all`.
@@ -43,9 +44,9 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     outside_only("review")?;
     not_a_view(&args.project.project)?;
     let project = open_project(&args.project.project, &args.policy, None)?;
-    let sanitizer = Arc::new(Sanitizer::open(&project, true)?);
-    sanitizer.survey(Path::new(""), &|_, _, _| {});
-    let items = review::pending(&project, &sanitizer)?;
+    let masker = Arc::new(Masker::open(&project, true, Role::Agent)?);
+    masker.survey(Path::new(""), &|_, _, _| {});
+    let items = review::pending(&project, &masker)?;
     let flags = [
         (Decision::Accept, &args.accept),
         (Decision::Discard, &args.discard),
@@ -55,12 +56,12 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
 
     if flags.iter().any(|(_, words)| !words.is_empty()) {
         for (item, decision) in chosen(&items, &flags)? {
-            print(item.settle(&project, &sanitizer, decision)?)?;
+            print(item.settle(&project, &masker, decision)?)?;
         }
         if args.prune.iter().any(|word| word == "all") {
             print(format!(
                 "cleared {} that the store no longer needs",
-                count(review::prune_unneeded(&sanitizer)?, "value")
+                count(review::prune_unneeded(&masker)?, "value")
             ))?;
         }
     } else if args.json {
@@ -68,7 +69,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     } else if items.is_empty() {
         print("Nothing awaits review.")?;
     } else if !args.list && std::io::stdin().is_terminal() {
-        ask(&project, &sanitizer, &items)?;
+        ask(&project, &masker, &items)?;
     } else {
         items.iter().try_for_each(show)?;
         print("Settle an edit or commits with --accept or --discard, and values with --restore or --prune.")?;
@@ -116,7 +117,7 @@ fn show(item: &Item) -> Result<()> {
     item.details.iter().try_for_each(|line| print(format!("    {line}")))
 }
 
-fn ask(project: &Project, sanitizer: &Arc<Sanitizer>, items: &[Item]) -> Result<()> {
+fn ask(project: &Project, masker: &Arc<Masker>, items: &[Item]) -> Result<()> {
     for item in items {
         show(item)?;
         let [first, second] =
@@ -134,7 +135,7 @@ fn ask(project: &Project, sanitizer: &Arc<Sanitizer>, items: &[Item]) -> Result<
                 break;
             }
             if let Some(&decision) = item.decisions.iter().find(|decision| decision.name().starts_with(&answer)) {
-                print(item.settle(project, sanitizer, decision)?)?;
+                print(item.settle(project, masker, decision)?)?;
                 break;
             }
         }

@@ -18,7 +18,7 @@ use super::echo::{Echoes, STAND_IN, UNMOUNTING};
 use super::translate::{self, errno, reply_attr, reply_empty, reply_entry, reply_lookup, reply_xattr};
 use super::waits::Waits;
 use crate::backing::{Errno, Io};
-use crate::sanitize::SLOW;
+use crate::mask::SLOW;
 use crate::view::{Attr, Caller, Changes, Happened, Lock, LockKind, Lookup, New, Opened, View};
 
 const MAX_WRITE: u32 = 1 << 20;

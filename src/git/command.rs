@@ -10,6 +10,7 @@ use bstr::ByteSlice;
 
 use super::owner::Owner;
 use crate::error::{Context, Error, Result};
+use crate::programs::TrustedPath;
 use crate::text::shown_bytes;
 
 /// What git needs to find the user's own configuration.
@@ -22,25 +23,21 @@ const INERT: [&str; 3] = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "s
 /// The user's `PATH` without the directories that the agent can write, such as `node_modules/.bin`.
 #[derive(Clone)]
 pub(super) struct Programs {
-    dirs: Vec<PathBuf>,
+    path: TrustedPath,
     pub owner: Option<Owner>,
 }
 
 impl Programs {
     pub fn outside(project: &Path) -> Self {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let dirs = std::env::split_paths(&path).chain(["/usr/bin".into(), "/bin".into()]);
-        let dirs = dirs.filter(|dir| dir.is_absolute() && !dir.starts_with(project));
-        let dirs = dirs.filter_map(|dir| dir.canonicalize().ok()).filter(|dir| !dir.starts_with(project));
-        Self { dirs: dirs.collect(), owner: Owner::of(project) }
+        Self { path: TrustedPath::outside(project), owner: Owner::of(project) }
     }
 
     pub fn command(&self, name: &str) -> Command {
-        let found = self.dirs.iter().map(|dir| dir.join(name)).find(|program| program.is_file());
+        let found = self.path.find(name);
         let mut command = Command::new(found.unwrap_or_else(|| Path::new("/usr/bin").join(name)));
         // A group of its own, so that Ctrl-C does not cut the last landing short.
         command.env_clear().env("LC_ALL", "C").process_group(0);
-        command.env("PATH", std::env::join_paths(&self.dirs).unwrap_or_default());
+        command.env("PATH", self.path.variable());
         command
     }
 

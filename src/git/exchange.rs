@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
+use super::blob_masker::BlobMasker;
 use super::dir::Dir;
 use super::export::Export;
 use super::install::Purpose;
 use super::journal::{Fact, Journal};
 use super::ledger::{self, Ledger};
-use super::masker::Masker;
 use super::object::Id;
 use super::publish::SEEN_INDEX;
 use super::real::Repository;
@@ -20,8 +20,8 @@ use super::refs::{HEAD, Refs};
 use super::settings::{self, COPIED_CONFIG};
 use super::store::{Found, Store};
 use crate::error::{Context, Error, Result};
+use crate::mask::Masker;
 use crate::project::Project;
-use crate::sanitize::Sanitizer;
 use crate::state::create_private;
 use crate::text::shown;
 
@@ -47,8 +47,8 @@ pub(super) enum Moment {
 
 pub(super) struct Exchange {
     pub project: Project,
-    pub sanitizer: Arc<Sanitizer>,
-    pub masker: Masker,
+    pub masker: Arc<Masker>,
+    pub blob_masker: BlobMasker,
     pub repository: Repository,
     pub home: PathBuf,
     pub dir: Arc<Dir>,
@@ -62,7 +62,7 @@ pub(super) struct Exchange {
     pub no_commits: FxHashSet<Id>,
     /// The real index file when the shadow's last caught up with it.
     pub index_stamp: Option<(u64, i64, i64)>,
-    /// The sanitizer's fingerprint when this process began to mask for the current generation.
+    /// The masker's fingerprint when this process began to mask for the current generation.
     pub masked_with: Option<u64>,
     /// The loose objects that this step wrote.
     pub installed: FxHashSet<PathBuf>,
@@ -76,13 +76,13 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn open(project: &Project, sanitizer: Arc<Sanitizer>, repository: Repository) -> Result<Self> {
+    pub fn open(project: &Project, masker: Arc<Masker>, repository: Repository) -> Result<Self> {
         let (home, format) = (project.state.subdir(HOME)?, repository.format);
         let dir = Arc::new(Dir::open(&project.state.overlay()?, home.join("stage"), repository.git.programs.clone())?);
         Ok(Self {
             project: project.clone(),
-            masker: Masker { sanitizer: sanitizer.clone(), format, kept: home.join("blobs") },
-            sanitizer,
+            blob_masker: BlobMasker { masker: masker.clone(), format, kept: home.join("blobs") },
+            masker,
             real: Store::real(repository.git.clone(), format),
             shadow: Store::shadow(dir.clone(), format),
             repository,
@@ -131,7 +131,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// Tells the sanitizer what earlier and other sessions found in the history.
+    /// Tells the masker what earlier and other sessions found in the history.
     fn catch_up(&mut self) -> Result<()> {
         let news = self.journal.refresh()?;
         let sources = news.iter().filter_map(|fact| match fact {
@@ -143,10 +143,12 @@ impl Exchange {
             match fact {
                 Fact::Lend(path, id, _) if self.shows(&path) => {
                     if let Found::Object(blob) = self.real.find(id)? {
-                        self.sanitizer.lend(path.as_path(), &blob.data);
+                        self.masker.allow_from_history(path.as_path(), &blob.data);
                     }
                 }
-                Fact::Unmasked(path, id) => self.sanitizer.lend(path.as_path(), &self.masker.recall(id)?),
+                Fact::Unmasked(path, id) => {
+                    self.masker.allow_from_history(path.as_path(), &self.blob_masker.recall(id)?)
+                }
                 _ => {}
             }
         }
@@ -156,7 +158,7 @@ impl Exchange {
     /// Whether a step can be skipped although the agent wrote to the shadow, as each `git status` does.
     pub fn is_settled(&self) -> bool {
         self.settled.is_some()
-            && self.masked_with == Some(self.sanitizer.fingerprint())
+            && self.masked_with == Some(self.masker.fingerprint())
             && self.dir.branches().ok() == self.settled
     }
 
@@ -244,9 +246,9 @@ impl Exchange {
         Ok(())
     }
 
-    /// Whether the shadow may show what the sanitizer now masks, or has lost objects.
+    /// Whether the shadow may show what the masker now masks, or has lost objects.
     fn is_stale(&mut self) -> bool {
-        let now = Some(self.sanitizer.fingerprint());
+        let now = Some(self.masker.fingerprint());
         if self.ledger.fingerprint == now {
             self.masked_with = now;
         }
@@ -258,12 +260,12 @@ impl Exchange {
 
     /// To be called before anything is masked for the shadow.
     pub fn note_masking(&mut self) {
-        self.masked_with.get_or_insert_with(|| self.sanitizer.fingerprint());
+        self.masked_with.get_or_insert_with(|| self.masker.fingerprint());
     }
 
     /// A message, a name or a setting as the agent may see it.
     pub fn mask_text(&self, text: &[u8]) -> Vec<u8> {
-        self.masker.mask(Path::new("COMMIT_EDITMSG"), text.to_vec())
+        self.blob_masker.mask(Path::new("COMMIT_EDITMSG"), text.to_vec())
     }
 
     /// If not, a step is due when it may be.
@@ -290,7 +292,7 @@ impl Exchange {
     pub fn enrol(&mut self) -> Result<(File, Moment)> {
         let file = lock_file(&self.home, "sessions")?;
         let moment = if file.try_lock().is_ok() { Moment::Alone } else { Moment::Beside };
-        if moment == Moment::Beside && self.ledger.policy != self.sanitizer.policy_fingerprint() {
+        if moment == Moment::Beside && self.ledger.policy != self.masker.policy_fingerprint() {
             return Err(Error::failure("another session of this project is running with a different policy"));
         }
         if moment == Moment::Alone {

@@ -139,22 +139,28 @@ impl<'a> Export<'a> {
 
     /// `fact` is given each blob's path, real id and shadow id, which is `None` if it is too large.
     fn blobs(&mut self, blobs: &[Entry], fact: impl Fn(TreePath, Id, Option<Id>) -> Option<Fact>) -> Result<()> {
-        let Exchange { real, shadow, journal, masker, .. } = &mut *self.exchange;
+        let Exchange { real, shadow, journal, blob_masker, .. } = &mut *self.exchange;
         real.stream(&blobs.iter().map(|(_, id)| *id).collect::<Vec<_>>(), |index, found| {
             let entry @ (path, id) = &blobs[index];
             let shown = match found {
                 Found::Missing => return Err(Error::failure(format!("the repository lacks a version of {path}"))),
                 Found::TooLarge => None,
-                Found::Object(blob) => Some(match masker.show(path, *id, &blob.data, journal.written.get(entry))? {
-                    Some(masked) => {
-                        if journal.add_if_new(Fact::Lend(path.clone(), *id, masker.values_hash(&blob.data, &masked))) {
-                            masker.sanitizer.lend(path.as_path(), &blob.data);
+                Found::Object(blob) => {
+                    Some(match blob_masker.show(path, *id, &blob.data, journal.written.get(entry))? {
+                        Some(masked) => {
+                            if journal.add_if_new(Fact::Lend(
+                                path.clone(),
+                                *id,
+                                blob_masker.values_hash(&blob.data, &masked),
+                            )) {
+                                blob_masker.masker.allow_from_history(path.as_path(), &blob.data);
+                            }
+                            shadow.put(Kind::Blob, masked)
                         }
-                        shadow.put(Kind::Blob, masked)
-                    }
-                    None if journal.present.contains(id) => *id,
-                    None => self.batch.copy(*id, path),
-                }),
+                        None if journal.present.contains(id) => *id,
+                        None => self.batch.copy(*id, path),
+                    })
+                }
             };
             fact(path.clone(), *id, shown).into_iter().for_each(|fact| journal.add(fact));
             Ok(())
@@ -264,7 +270,7 @@ impl<'a> Export<'a> {
 impl Exchange {
     /// Whether the shadow's trees have a place for `path`.
     pub fn shows(&self, path: &TreePath) -> bool {
-        path.is_safe() && self.sanitizer.verdict(path.as_path(), false).cover == Cover::Visible
+        path.is_safe() && self.masker.protected.verdict(path.as_path(), false).cover == Cover::Visible
     }
 
     /// The project's part of a real commit's tree.
@@ -301,7 +307,7 @@ impl Exchange {
         if blobs.is_empty() {
             return Ok(());
         }
-        let engine = self.sanitizer.engine();
+        let engine = self.masker.known.engine();
         let mut values = FxHashMap::default();
         self.real.stream(&blobs.iter().map(|(_, id)| *id).collect::<Vec<_>>(), |index, found| {
             let (path, id) = &blobs[index];
@@ -314,7 +320,7 @@ impl Exchange {
             }
             Ok(())
         })?;
-        self.sanitizer.learn(values.into_values().collect());
+        self.masker.known.learn(values.into_values().collect());
         Ok(())
     }
 }

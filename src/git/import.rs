@@ -217,7 +217,7 @@ impl Import<'_> {
             None if new.is_none() && !self.exchange.shows(path) => return Ok(origins.ours),
             _ => {}
         }
-        let verdict = self.exchange.sanitizer.verdict(path.as_path(), false);
+        let verdict = self.exchange.masker.protected.verdict(path.as_path(), false);
         let is_empty = new.is_some_and(|node| node.id == self.exchange.real.format.id_of(Kind::Blob, b""));
         if verdict.cover == Cover::Emptied && is_empty {
             return Ok(origins.ours); // It is how the view shows the file, and no change to it.
@@ -244,10 +244,10 @@ impl Import<'_> {
 
     /// The protected path that a checkout of `node` at `path` would write or replace.
     fn protected(&self, path: &TreePath, node: Node) -> Option<TreePath> {
-        let sanitizer = &self.exchange.sanitizer;
+        let masker = &self.exchange.masker;
         let on_disk = |path: &TreePath| self.exchange.project.root.join(path.as_path()).symlink_metadata().ok();
         let guarded = |path: &TreePath, is_dir| {
-            let verdict = sanitizer.verdict(path.as_path(), is_dir);
+            let verdict = masker.protected.verdict(path.as_path(), is_dir);
             verdict.cover != Cover::Visible || verdict.read_only.is_some()
         };
         let mut above = TreePath::default();

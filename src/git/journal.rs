@@ -100,7 +100,7 @@ impl Journal {
         *self = Self::at(self.file.clone());
     }
 
-    /// Catches up with the file. Returns the new facts that the sanitizer must hear of.
+    /// Catches up with the file. Returns the new facts that the masker must hear of.
     pub fn refresh(&mut self) -> Result<Vec<Fact>> {
         let path = self.file.clone();
         let failed = || format!("cannot read {}", shown(&path));

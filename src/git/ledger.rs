@@ -21,7 +21,7 @@ pub(super) const FILE: &str = "ledger.json";
 pub(super) struct Ledger {
     /// The length of the shadow's object ids. 0 until there is a shadow.
     pub id_len: usize,
-    /// The sanitizer's two fingerprints when the shadow was built. The second is `None` while a rebuild is due.
+    /// The masker's two fingerprints when the shadow was built. The second is `None` while a rebuild is due.
     pub policy: u64,
     pub fingerprint: Option<u64>,
     /// The time of the oldest commit that `git.history` took in. Newer ones always belong in the shadow.

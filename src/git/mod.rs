@@ -3,6 +3,7 @@
 //! Out, [`export`] sanitizes real objects and [`publish`] moves the shadow's refs. In, [`import`] rebuilds the agent's
 //! commits and [`land`] moves the real refs. The shadow is hostile input: all access to it goes through [`dir`].
 
+mod blob_masker;
 mod command;
 mod dir;
 mod exchange;
@@ -13,7 +14,6 @@ mod install;
 mod journal;
 mod land;
 mod ledger;
-mod masker;
 mod object;
 mod owner;
 mod pack;
@@ -38,14 +38,17 @@ use parking_lot::Mutex;
 
 use crate::audit::Log;
 use crate::error::{Context, Error, Result};
+use crate::mask::{Masker, is_git_path};
 use crate::policy::paths::Cover;
 use crate::project::Project;
-use crate::sanitize::{Sanitizer, is_git_path};
 use crate::text::shown;
 use exchange::{Exchange, HOME};
 use ledger::Ledger;
 use real::Repository;
 use worker::{Bell, Worker};
+
+/// Tells the view of a name that veilfs itself has made, replaced or removed in the shadow, such as `.git/HEAD`.
+pub(crate) type OnChange = Arc<dyn Fn(&std::path::Path) + Send + Sync>;
 
 /// A session's handle on the exchange.
 #[derive(Clone)]
@@ -66,14 +69,14 @@ pub(crate) struct Held {
 
 impl Shadow {
     /// Brings the shadow up to date and keeps it so. `None` if the project is in no repository.
-    pub fn start(project: &Project, sanitizer: Arc<Sanitizer>, log: Log) -> Result<Option<Self>> {
+    pub fn start(project: &Project, masker: Arc<Masker>, log: Log, _changed: OnChange) -> Result<Option<Self>> {
         let Some(repository) = Repository::find(&project.root)? else {
             return drop_shadow(project).map(|()| None);
         };
         for dir in [&repository.git.git_dir, &repository.common] {
             if let Ok(inside) = dir.strip_prefix(&project.root)
                 && !is_git_path(inside)
-                && sanitizer.verdict(inside, true).cover != Cover::Hidden
+                && masker.protected.verdict(inside, true).cover != Cover::Hidden
             {
                 let inside = shown(inside);
                 return Err(Error::failure(format!(
@@ -82,12 +85,12 @@ impl Shadow {
             }
         }
         let bell = Arc::new(Bell::new()?);
-        let worker = Worker::start(Exchange::open(project, sanitizer, repository)?, log, bell.clone())?;
+        let worker = Worker::start(Exchange::open(project, masker, repository)?, log, bell.clone())?;
         let worker = std::thread::Builder::new().name("git".into()).spawn(|| worker.run());
         Ok(Some(Self { bell, worker: Arc::new(Mutex::new(Some(worker.context(|| "cannot start a thread")?))) }))
     }
 
-    /// Says that the agent changed something below a `.git`, or that the sanitizer's fingerprint changed.
+    /// Says that the agent changed something below a `.git`, or that the masker's fingerprint changed.
     pub fn poke(&self) {
         self.bell.ring();
     }
@@ -109,9 +112,9 @@ pub(crate) fn held(project: &Project) -> Result<Vec<Held>> {
 }
 
 /// Lands a held change or sets it aside, and says what it did.
-pub(crate) fn settle(project: &Project, sanitizer: Arc<Sanitizer>, id: &str, accept: bool) -> Result<String> {
+pub(crate) fn settle(project: &Project, masker: Arc<Masker>, id: &str, accept: bool) -> Result<String> {
     let repository = Repository::find(&project.root)?.ok_or_else(|| Error::failure("the project has no repository"))?;
-    Exchange::open(project, sanitizer, repository)?.locked(|exchange| {
+    Exchange::open(project, masker, repository)?.locked(|exchange| {
         exchange.learn_credentials(&exchange.repository.config()?);
         exchange.settle(id, accept)
     })

@@ -30,7 +30,7 @@ static ID: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?-u)\b[0-9a-f]{40}(?
 impl Exchange {
     /// Starts a new generation with about `depth` commits. Returns the old object files, for `retire`.
     pub fn rebuild(&mut self, depth: usize) -> Result<Vec<PathBuf>> {
-        let new_policy = self.ledger.policy != self.sanitizer.policy_fingerprint();
+        let new_policy = self.ledger.policy != self.masker.policy_fingerprint();
         (self.ledger.fingerprint, self.ledger.horizon, self.masked_with) = (None, None, None);
         self.save_ledger()?;
         let files = self.dir.walk("objects")?;
@@ -82,7 +82,7 @@ impl Exchange {
             self.dir.take_all(dir, &names, &to)?;
         }
         self.shadow.rest();
-        (self.ledger.policy, self.ledger.fingerprint) = (self.sanitizer.policy_fingerprint(), self.masked_with);
+        (self.ledger.policy, self.ledger.fingerprint) = (self.masker.policy_fingerprint(), self.masked_with);
         Ok(())
     }
 
@@ -249,10 +249,10 @@ impl Carry<'_> {
             return Ok(Some(node));
         }
         let content = exchange.shadow.read(node.id, Kind::Blob)?;
-        let masked = exchange.masker.remask(path.as_path(), content.clone());
+        let masked = exchange.blob_masker.remask(path.as_path(), content.clone());
         if masked != content {
-            exchange.journal.add(Fact::Unmasked(path.clone(), exchange.masker.keep(&content)?));
-            exchange.sanitizer.lend(path.as_path(), &content);
+            exchange.journal.add(Fact::Unmasked(path.clone(), exchange.blob_masker.keep(&content)?));
+            exchange.masker.allow_from_history(path.as_path(), &content);
         }
         Ok(Some(Node { id: exchange.shadow.put(Kind::Blob, masked), ..node }))
     }

@@ -12,9 +12,9 @@ use super::import::{Import, Incoming};
 use super::journal::Fact;
 use super::object::{Id, Kind, Node};
 use super::path::TreePath;
+use crate::detect;
 use crate::error::{Context, Result};
-use crate::redact;
-use crate::sanitize::Restored;
+use crate::mask::Restored;
 
 /// Where the values of one changed path can come from.
 pub(super) struct Origins<'a> {
@@ -55,14 +55,14 @@ impl Import<'_> {
         committed.splice(..0, origins.ours.zip(origins.seen).map(|(real, seen)| (path.clone(), real.id, seen.id)));
         committed.extend(history.into_iter().map(|(real, shadow)| (path.clone(), real, shadow)));
         let unmasked = self.exchange.journal.unmasked.get(path).into_iter().flatten();
-        let unmasked = unmasked.map(|&id| self.exchange.masker.recall(id)).collect::<Result<Vec<_>>>()?;
+        let unmasked = unmasked.map(|&id| self.exchange.blob_masker.recall(id)).collect::<Result<Vec<_>>>()?;
         others.extend(unmasked.iter().map(|content| (path.clone(), content.clone())));
         others.extend(self.exchange.work_file(path).ok().flatten().map(|content| (path.clone(), content)));
 
         let with = |first: &[&Option<Source>]| {
             let sources = first.iter().copied().flatten().chain(&others);
             let from: Vec<(&Path, &[u8])> = sources.map(|(path, content)| (path.as_path(), &content[..])).collect();
-            self.exchange.sanitizer.restore(path.as_path(), &view, &from)
+            self.exchange.masker.restore(path.as_path(), &view, &from)
         };
         let mut restored = with(&[&ours, &theirs])?;
         // One placeholder can stand for another weak value on each side of a merge. The side that changed it wins.
@@ -84,10 +84,10 @@ impl Import<'_> {
             self.object(format!("it moves a secret in {path} to where it would not be masked"))?;
         }
         let is_old = |text: &[u8]| ours.iter().chain(&theirs).any(|(_, content)| content.contains_str(text));
-        if redact::placeholders(&restored.bytes).any(|range| !is_old(&restored.bytes[range])) {
+        if detect::placeholders(&restored.bytes).any(|range| !is_old(&restored.bytes[range])) {
             self.object(format!("it has a placeholder in {path} that stands for no value of that file"))?;
         }
-        let written = self.exchange.masker.written(path, &view, &restored.bytes)?;
+        let written = self.exchange.blob_masker.written(path, &view, &restored.bytes)?;
         self.facts.push(Fact::Written(
             path.clone(),
             self.exchange.real.format.id_of(Kind::Blob, &restored.bytes),
@@ -125,7 +125,7 @@ impl Import<'_> {
             return false;
         }
         let real = &restored.bytes;
-        let rendered = self.exchange.sanitizer.render(path.as_path(), real);
+        let rendered = self.exchange.masker.render(path.as_path(), real);
         let rendered = rendered.as_ref().unwrap_or(real);
         let mut places = restored
             .values

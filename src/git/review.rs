@@ -24,7 +24,8 @@ impl Exchange {
             Some(Target::Ref(branch)) => format!("a switch to {}", shown(refs::short(branch))),
             None => "the branch's deletion".into(),
         };
-        let masked = |text: &str| String::from_utf8_lossy(&self.sanitizer.engine().mask(text.as_bytes())).into_owned();
+        let masked =
+            |text: &str| String::from_utf8_lossy(&self.masker.known.engine().mask(text.as_bytes())).into_owned();
         let (branch, reason) = (masked(&shown(refs::short(&name))), masked(&reason.to_string()));
         Hold { held: Held { id, branch, reason, summary: masked(summary.trim_end()) }, name, target }
     }
@@ -40,7 +41,7 @@ impl Exchange {
             let mut changes: Vec<_> = self.shadow.diff(parent, commit.tree)?.into_iter().collect();
             // Protected paths first, so that a long list cannot bury them.
             let is_plain =
-                |path: &_| self.shows(path) && self.sanitizer.verdict(path.as_path(), false).read_only.is_none();
+                |path: &_| self.shows(path) && self.masker.protected.verdict(path.as_path(), false).read_only.is_none();
             changes.sort_by_cached_key(|(path, _)| is_plain(path));
             for (path, change) in changes.iter().take(LISTED) {
                 let verb = if change.new.is_none() {

@@ -82,7 +82,7 @@ impl Exchange {
     pub fn learn_credentials(&self, config: &Config) {
         let urls = config.0.iter().filter(|(key, _)| key.starts_with("remote.") && key.ends_with("url"));
         let secrets = urls.filter_map(|(_, url)| without_credentials(url).1).filter_map(|it| it.rsplit(':').next());
-        self.sanitizer.learn(secrets.map(Secret::new).collect());
+        self.masker.known.learn(secrets.map(Secret::new).collect());
     }
 
     pub fn publish_settings(&self, config: &Config) -> Result<()> {

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Origin, parse};
+use crate::detect::{CustomRule, Engine, KNOWN_RULE, LazyRegex, gitleaks};
 use crate::error::Result;
-use crate::redact::{CustomRule, Engine, KNOWN_RULE, LazyRegex, gitleaks};
 use crate::state;
 use crate::text::shown;
 

@@ -1,9 +1,9 @@
 //! The record that the user has approved a project's policy file, by content hash.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::{FILE_NAME, Policy, parse};
+use crate::backing;
 use crate::error::{Context, Error, Result};
 use crate::state::{self, State};
 use crate::text::shown;
@@ -34,13 +34,8 @@ pub(crate) fn grant(root: &Path, state: &State) -> Result<Vec<&'static str>> {
     below.apply(&text, &file, root, false)?;
 
     state::create_private(state.dir())?;
-    let write = || -> std::io::Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(state.dir())?;
-        draft.write_all(record(&text).as_bytes())?;
-        draft.persist(record_file(state))?;
-        Ok(())
-    };
-    write().context(|| format!("cannot write {}", shown(record_file(state))))?;
+    let file = record_file(state);
+    backing::replace(&file, record(&text).as_bytes(), 0o600).context(|| format!("cannot write {}", shown(&file)))?;
     Ok(below.untrusted)
 }
 

@@ -10,8 +10,8 @@ use super::merge::{self, Merged, Sources};
 use super::{Decision, Item, Subject, displayed, short_id};
 use crate::backing::{self, Errno, Io, OWN_SUFFIX, Tree, present};
 use crate::error::{Context, Error, Result};
+use crate::mask::{Masker, is_git_path};
 use crate::project::Project;
-use crate::sanitize::{Sanitizer, is_git_path};
 use crate::secret::Secret;
 use crate::text::shown;
 use crate::view::private;
@@ -48,7 +48,7 @@ fn copies(overlay: &Tree) -> Vec<PathBuf> {
     found
 }
 
-pub(super) fn pending(project: &Project, sanitizer: &Sanitizer) -> Result<Vec<Item>> {
+pub(super) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
     let overlay = overlay(project)?;
     let mut items = Vec::new();
     for path in copies(&overlay) {
@@ -60,17 +60,15 @@ pub(super) fn pending(project: &Project, sanitizer: &Sanitizer) -> Result<Vec<It
         };
         let content = copy.as_ref().map_or(&[][..], Secret::expose);
         let untouched = overlay.read(&private::base_of(&path), LIMIT).unwrap_or_default() == content;
-        if copy.is_some() && untouched && sanitizer.tree().stat(&path).is_ok() {
+        if copy.is_some() && untouched && masker.tree().stat(&path).is_ok() {
             continue;
         }
-        let id = short_id(sanitizer.store.hash(&[path.as_os_str().as_bytes(), content]));
+        let id = short_id(masker.store.hash(&[path.as_os_str().as_bytes(), content]));
         let edit = Edit { path, copy };
-        let (summary, details) = match edit.merged(project, sanitizer, &overlay) {
+        let (summary, details) = match edit.merged(project, masker, &overlay) {
             Ok((merged, _)) => {
-                let lines = merged
-                    .changes
-                    .iter()
-                    .map(|(sign, text, note)| format!("{sign} {}{note}", displayed(sanitizer, text)));
+                let lines =
+                    merged.changes.iter().map(|(sign, text, note)| format!("{sign} {}{note}", displayed(masker, text)));
                 ("edited by the agent".into(), lines.collect())
             }
             Err(error) => (format!("edited by the agent; {error}"), Vec::new()),
@@ -110,7 +108,7 @@ impl Edit {
         Ok(Destination { tree, path, mode })
     }
 
-    fn merged(&self, project: &Project, sanitizer: &Sanitizer, overlay: &Tree) -> Result<(Merged, Destination)> {
+    fn merged(&self, project: &Project, masker: &Masker, overlay: &Tree) -> Result<(Merged, Destination)> {
         let by_hand = |why: &str| {
             Error::failure(format!(
                 "{why}; merge {} by hand, then discard it",
@@ -128,11 +126,11 @@ impl Edit {
         let names = [self.path.clone(), self.path.with_file_name(".env")];
         let template = |(name, suffix): (&PathBuf, &str)| {
             let path = [name.as_os_str(), suffix.as_ref()].join("".as_ref());
-            sanitizer.tree().read(Path::new(&path), LIMIT).ok()
+            masker.tree().read(Path::new(&path), LIMIT).ok()
         };
         let templates: Vec<Vec<u8>> =
             names.iter().flat_map(|name| TEMPLATE_SUFFIXES.map(|suffix| (name, suffix))).filter_map(template).collect();
-        let mut scanner = sanitizer.engine().env_scanner(&self.path);
+        let mut scanner = masker.known.engine().env_scanner(&self.path);
         scanner.feed(real.as_ref().map_or(&[], Secret::expose));
         let sources = Sources {
             real: real.as_ref().map(Secret::expose),
@@ -140,32 +138,32 @@ impl Edit {
             base: &base,
             templates: &templates,
         };
-        Ok((merge::merge(copy.expose(), &sources, crate::redact::is_env_file(&self.path)), to))
+        Ok((merge::merge(copy.expose(), &sources, crate::detect::is_env_file(&self.path)), to))
     }
 
-    pub fn accept(&self, project: &Project, sanitizer: &Sanitizer) -> Result<String> {
+    pub fn accept(&self, project: &Project, masker: &Masker) -> Result<String> {
         let overlay = overlay(project)?;
-        let (merged, to) = self.merged(project, sanitizer, &overlay)?;
+        let (merged, to) = self.merged(project, masker, &overlay)?;
         to.tree
             .replace(&to.path, merged.content.expose(), to.mode)
             .context(|| format!("cannot write {}", shown(&self.path)))?;
-        self.remove(sanitizer, &overlay)?;
+        self.remove(masker, &overlay)?;
         Ok(format!("merged the agent's edits into {}", shown(&self.path)))
     }
 
-    pub fn discard(&self, project: &Project, sanitizer: &Sanitizer) -> Result<String> {
-        self.remove(sanitizer, &overlay(project)?)?;
+    pub fn discard(&self, project: &Project, masker: &Masker) -> Result<String> {
+        self.remove(masker, &overlay(project)?)?;
         Ok(format!("discarded the agent's copy of {}", shown(&self.path)))
     }
 
-    fn remove(&self, sanitizer: &Sanitizer, overlay: &Tree) -> Result<()> {
+    fn remove(&self, masker: &Masker, overlay: &Tree) -> Result<()> {
         if overlay.read(&self.path, LIMIT).ok().map(Secret::new) != self.copy {
             return Err(Error::failure(format!(
                 "the agent has just edited {} again, so its copy stays; review it once more",
                 shown(&self.path)
             )));
         }
-        private::remove(sanitizer.tree(), overlay, &self.path)
+        private::remove(masker.tree(), overlay, &self.path)
             .context(|| format!("cannot remove the copy of {}", shown(&self.path)))
     }
 }

@@ -9,10 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Decision, Item, Subject, displayed, short_id};
 use crate::backing::{Io, present};
+use crate::detect::Span;
 use crate::error::{Context, Result};
+use crate::mask::Masker;
 use crate::policy::paths::Cover;
-use crate::redact::Span;
-use crate::sanitize::Sanitizer;
 use crate::secret::Secret;
 use crate::store::{Key, Value};
 use crate::text::{count, shown};
@@ -36,8 +36,8 @@ struct Holding {
     linked: bool,
 }
 
-fn holdings(sanitizer: &Sanitizer) -> Result<Vec<Holding>> {
-    let contents = sanitizer.store.current().context(|| "cannot read the store")?;
+fn holdings(masker: &Masker) -> Result<Vec<Holding>> {
+    let contents = masker.store.current().context(|| "cannot read the store")?;
     let mut all: BTreeMap<u64, Holding> = BTreeMap::new();
     for (key, record) in &contents.files {
         for value in contents.resolve(&record.rights) {
@@ -53,17 +53,17 @@ fn holdings(sanitizer: &Sanitizer) -> Result<Vec<Holding>> {
 
 /// Each file is read once.
 struct Files<'a, T> {
-    sanitizer: &'a Sanitizer,
+    masker: &'a Masker,
     read: FxHashMap<PathBuf, Io<Option<T>>>,
 }
 
 impl<'a, T> Files<'a, T> {
-    fn new(sanitizer: &'a Sanitizer) -> Self {
-        Self { sanitizer, read: FxHashMap::default() }
+    fn new(masker: &'a Masker) -> Self {
+        Self { masker, read: FxHashMap::default() }
     }
 
     fn get(&mut self, path: &Path, digest: impl FnOnce(&[u8]) -> T) -> &Io<Option<T>> {
-        let tree = self.sanitizer.tree();
+        let tree = self.masker.tree();
         self.read.entry(path.to_owned()).or_insert_with(|| match present(tree.stat(path))? {
             Some(stat) if stat.is_file() => Ok(Some(digest(Secret::new(tree.read(path, LIMIT)?).expose()))),
             _ => Ok(None),
@@ -75,22 +75,22 @@ fn bytes_of<'a>(content: &'a [u8], span: &Span) -> &'a [u8] {
     &content[span.start as usize..span.end() as usize]
 }
 
-pub(super) fn pending(sanitizer: &Sanitizer) -> Result<Vec<Item>> {
-    let mut files = Files::new(sanitizer);
+pub(super) fn pending(masker: &Masker) -> Result<Vec<Item>> {
+    let mut files = Files::new(masker);
     let mut by_path: BTreeMap<PathBuf, Vec<Arc<Value>>> = BTreeMap::new();
-    for Holding { value, mut paths, .. } in holdings(sanitizer)? {
+    for Holding { value, mut paths, .. } in holdings(masker)? {
         // The values in a private copy are the agent's own.
-        if value.quiet || sanitizer.verdict(&value.origin, false).cover != Cover::Visible {
+        if value.quiet || masker.protected.verdict(&value.origin, false).cover != Cover::Visible {
             continue;
         }
         paths.sort_by_key(|path| (*path != value.origin, path.clone()));
         let (mut existing, mut found) = (None, false);
         for path in &paths {
             // A weak value may stand in the file by chance, so only a masked occurrence counts.
-            let masked = |content: &[u8]| match sanitizer.masks && sanitizer.verdict(path, false).unscanned.is_none() {
-                true => {
-                    sanitizer.spans(path, content).iter().map(|span| Secret::new(bytes_of(content, span))).collect()
-                }
+            let masked = |content: &[u8]| match masker.masks
+                && masker.protected.verdict(path, false).unscanned.is_none()
+            {
+                true => masker.spans(path, content).iter().map(|span| Secret::new(bytes_of(content, span))).collect(),
                 false => vec![Secret::new(content)],
             };
             match files.get(path, masked) {
@@ -106,18 +106,18 @@ pub(super) fn pending(sanitizer: &Sanitizer) -> Result<Vec<Item>> {
             by_path.entry(existing.unwrap_or(&value.origin).clone()).or_default().push(value);
         }
     }
-    Ok(by_path.into_iter().map(|(path, values)| item(sanitizer, Left::new(sanitizer, path, values))).collect())
+    Ok(by_path.into_iter().map(|(path, values)| item(masker, Left::new(masker, path, values))).collect())
 }
 
-fn item(sanitizer: &Sanitizer, left: Left) -> Item {
+fn item(masker: &Masker, left: Left) -> Item {
     let describe = |value: &Arc<Value>| {
-        let text = text_of(sanitizer, value);
+        let text = text_of(masker, value);
         let line = text.lines().find(|line| line.contains_str(&value.placeholder)).unwrap_or(&value.placeholder);
         let at = line.find(&value.placeholder).unwrap_or(0);
         let near = &line[at.saturating_sub(60)..line.len().min(at + 60)];
         format!(
             "- {} ({}, stored {})",
-            displayed(sanitizer, near.trim_ascii()),
+            displayed(masker, near.trim_ascii()),
             shown(&*value.rule),
             value.time.strftime("%F %R UTC")
         )
@@ -136,30 +136,30 @@ fn item(sanitizer: &Sanitizer, left: Left) -> Item {
     }
 }
 
-fn text_of(sanitizer: &Sanitizer, value: &Value) -> Vec<u8> {
-    sanitizer.store.cached().texts.get(&value.text).cloned().unwrap_or_else(|| [&value.placeholder[..], b"\n"].concat())
+fn text_of(masker: &Masker, value: &Value) -> Vec<u8> {
+    masker.store.cached().texts.get(&value.text).cloned().unwrap_or_else(|| [&value.placeholder[..], b"\n"].concat())
 }
 
 impl Left {
     /// Keeps the values in the order in which they were stored and stood, each secret in each place once.
-    fn new(sanitizer: &Sanitizer, path: PathBuf, mut values: Vec<Arc<Value>>) -> Self {
+    fn new(masker: &Masker, path: PathBuf, mut values: Vec<Arc<Value>>) -> Self {
         let mut first_stored: FxHashMap<u64, jiff::Timestamp> = FxHashMap::default();
         for value in &values {
             first_stored.entry(value.text).and_modify(|time| *time = value.time.min(*time)).or_insert(value.time);
         }
         values.sort_by_cached_key(|value| {
-            (first_stored[&value.text], value.text, text_of(sanitizer, value).find(&value.placeholder))
+            (first_stored[&value.text], value.text, text_of(masker, value).find(&value.placeholder))
         });
         Self { path, values }
     }
 
     /// Puts each value back where it was, as nearly as the file still allows.
-    pub fn restore(&self, sanitizer: &Sanitizer) -> Result<String> {
-        let (tree, fail) = (sanitizer.tree(), || format!("cannot restore {}", shown(&self.path)));
-        let _lock = sanitizer.store.edit_lock().context(fail)?;
+    pub fn restore(&self, masker: &Masker) -> Result<String> {
+        let (tree, fail) = (masker.tree(), || format!("cannot restore {}", shown(&self.path)));
+        let _lock = masker.store.edit_lock().context(fail)?;
         let stat = present(tree.stat(&self.path)).context(fail)?;
         let mut content = present(tree.read(&self.path, LIMIT)).context(fail)?.unwrap_or_default();
-        let contents = sanitizer.store.current().context(fail)?;
+        let contents = masker.store.current().context(fail)?;
         let record = contents.files.get(&self.path.as_path().into()).cloned().unwrap_or_default();
         let rights = contents.resolve(&record.rights);
         drop(contents);
@@ -167,13 +167,13 @@ impl Left {
         let mut placed: FxHashSet<u64> = FxHashSet::default();
         let latest_whole = self.values.iter().rev().find(|value| value.whole);
         if let Some(latest) = latest_whole.filter(|_| content.trim_ascii().is_empty()) {
-            content = real_text(&text_of(sanitizer, latest), latest, &rights);
+            content = real_text(&text_of(masker, latest), latest, &rights);
             placed.extend(
                 self.values.iter().filter(|value| content.contains_str(value.secret.expose())).map(|value| value.id),
             );
         }
         for value in self.values.iter().filter(|value| !placed.contains(&value.id)) {
-            let text = text_of(sanitizer, value);
+            let text = text_of(masker, value);
             content = put_back(&content, value, &text, &real_text(&text, value, &rights));
         }
         let mode = stat.map(|stat| stat.permissions()).or(record.holder.map(|(_, mode)| mode)).unwrap_or(0o600);
@@ -181,15 +181,15 @@ impl Left {
         Ok(format!("restored {} to {}", count(self.values.len(), "value"), shown(&self.path)))
     }
 
-    pub fn prune(&self, sanitizer: &Sanitizer) -> Result<String> {
+    pub fn prune(&self, masker: &Masker) -> Result<String> {
         let ids: FxHashSet<u64> = self.values.iter().map(|value| value.id).collect();
         let (linked, free): (Vec<Holding>, Vec<Holding>) =
-            holdings(sanitizer)?.into_iter().filter(|held| ids.contains(&held.value.id)).partition(|held| held.linked);
+            holdings(masker)?.into_iter().filter(|held| ids.contains(&held.value.id)).partition(|held| held.linked);
         // Under another name, a file may still hold such a value with nothing else to mask it.
         let quiet = |held: &Holding| Arc::new(Value { quiet: true, ..Value::clone(&held.value) });
         let fail = || "cannot write to the store";
-        sanitizer.store.update(|_, batch| linked.iter().for_each(|held| batch.value(quiet(held)))).context(fail)?;
-        sanitizer.store.forget(&free.iter().map(|held| held.value.id).collect()).context(fail)?;
+        masker.store.update(|_, batch| linked.iter().for_each(|held| batch.value(quiet(held)))).context(fail)?;
+        masker.store.forget(&free.iter().map(|held| held.value.id).collect()).context(fail)?;
         Ok(format!("forgot {} of {}", count(ids.len(), "value"), shown(&self.path)))
     }
 }
@@ -241,16 +241,16 @@ fn put_back(content: &[u8], value: &Value, masked: &[u8], real: &[u8]) -> Vec<u8
 }
 
 /// Forgets the values that are still in their files and that the rules mask without the store. Returns how many.
-pub(crate) fn prune_unneeded(sanitizer: &Sanitizer) -> Result<usize> {
-    let _lock = sanitizer.store.edit_lock().context(|| "cannot lock the store")?;
-    let (mut files, rules) = (Files::new(sanitizer), sanitizer.engine().with_known(&[]));
+pub(crate) fn prune_unneeded(masker: &Masker) -> Result<usize> {
+    let _lock = masker.store.edit_lock().context(|| "cannot lock the store")?;
+    let (mut files, rules) = (Files::new(masker), masker.known.engine().with_known(&[]));
     let mut unneeded = FxHashSet::default();
-    for Holding { value, paths, linked } in holdings(sanitizer)? {
+    for Holding { value, paths, linked } in holdings(masker)? {
         let (mut held, mut needed) = (value.quiet, linked);
         for path in &paths {
             let views = |content: &[u8]| {
                 let mut masked = content.to_vec();
-                crate::redact::apply(&rules.scan(path, content), &mut masked);
+                crate::detect::apply(&rules.scan(path, content), &mut masked);
                 (Secret::new(content), Secret::new(masked))
             };
             match files.get(path, views) {
@@ -266,6 +266,6 @@ pub(crate) fn prune_unneeded(sanitizer: &Sanitizer) -> Result<usize> {
             unneeded.insert(value.id);
         }
     }
-    sanitizer.store.forget(&unneeded).context(|| "cannot write to the store")?;
+    masker.store.forget(&unneeded).context(|| "cannot write to the store")?;
     Ok(unneeded.len())
 }

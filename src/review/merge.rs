@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bstr::ByteSlice;
 
-use crate::redact::Span;
-use crate::redact::dotenv;
+use crate::detect::Span;
+use crate::detect::dotenv;
 use crate::secret::Secret;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();

@@ -10,8 +10,8 @@ use serde::Serialize;
 
 use crate::error::{Error, Result};
 use crate::git;
+use crate::mask::Masker;
 use crate::project::Project;
-use crate::sanitize::Sanitizer;
 use crate::text::{shown, shown_bytes};
 pub(crate) use left::prune_unneeded;
 
@@ -62,13 +62,13 @@ fn short_id(hash: u64) -> String {
 }
 
 /// A line of a user's or an agent's file, masked and inert.
-fn displayed(sanitizer: &Sanitizer, line: &[u8]) -> String {
-    shown_bytes(&sanitizer.engine().mask(line.trim_ascii_end()))
+fn displayed(masker: &Masker, line: &[u8]) -> String {
+    shown_bytes(&masker.known.engine().mask(line.trim_ascii_end()))
 }
 
-pub(crate) fn pending(project: &Project, sanitizer: &Sanitizer) -> Result<Vec<Item>> {
-    let mut items = edits::pending(project, sanitizer)?;
-    items.extend(left::pending(sanitizer)?);
+pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
+    let mut items = edits::pending(project, masker)?;
+    items.extend(left::pending(masker)?);
     items.extend(git::held(project)?.into_iter().map(|held| Item {
         id: held.id,
         kind: "commits",
@@ -88,14 +88,14 @@ impl Item {
     }
 
     /// Carries out a decision, and says what was done.
-    pub fn settle(&self, project: &Project, sanitizer: &Arc<Sanitizer>, decision: Decision) -> Result<String> {
+    pub fn settle(&self, project: &Project, masker: &Arc<Masker>, decision: Decision) -> Result<String> {
         match (&self.subject, decision) {
-            (Subject::Edit(edit), Decision::Accept) => edit.accept(project, sanitizer),
-            (Subject::Edit(edit), Decision::Discard) => edit.discard(project, sanitizer),
-            (Subject::Left(left), Decision::Restore) => left.restore(sanitizer),
-            (Subject::Left(left), Decision::Prune) => left.prune(sanitizer),
+            (Subject::Edit(edit), Decision::Accept) => edit.accept(project, masker),
+            (Subject::Edit(edit), Decision::Discard) => edit.discard(project, masker),
+            (Subject::Left(left), Decision::Restore) => left.restore(masker),
+            (Subject::Left(left), Decision::Prune) => left.prune(masker),
             (Subject::Commits, Decision::Accept | Decision::Discard) => {
-                git::settle(project, sanitizer.clone(), &self.id, decision == Decision::Accept)
+                git::settle(project, masker.clone(), &self.id, decision == Decision::Accept)
             }
             _ => Err(Error::usage(format!(
                 "{} takes --{} or --{}",

@@ -15,6 +15,7 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use super::places::Places;
 use crate::error::{Context, Result};
 use crate::policy::sandbox::Place;
+use crate::programs::TrustedPath;
 use crate::state::State;
 use crate::text::shown;
 
@@ -58,7 +59,7 @@ pub(super) fn prepare(state: &State, name: &str, places: &Places, user: &str) ->
 fn git_settings(places: &Places, user: &str) -> (String, Vec<u8>) {
     let output = Command::new("git")
         .args(["config", "--global", "--includes", "--null", "--get-regexp", GIT_KEYS])
-        .env("PATH", places.trusted_search_path())
+        .env("PATH", TrustedPath::outside(&places.project).variable())
         .current_dir(&places.project)
         .stdin(Stdio::null())
         .output();

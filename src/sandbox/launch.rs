@@ -99,7 +99,14 @@ impl Sandbox {
         // The root is planned and built while the session walks the project and readies git.
         let (ordered, session) = std::thread::scope(|scope| {
             let ordered = scope.spawn(order);
-            let session = Session::start(project, Options { task: is_task, own_ids: true, ..Options::default() });
+            let session = Session::start(
+                project,
+                Options {
+                    role: if is_task { crate::role::Role::Task } else { crate::role::Role::Agent },
+                    own_ids: true,
+                    ..Options::default()
+                },
+            );
             (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
         });
         let ((openings, private_home), session) = (ordered?, session?);

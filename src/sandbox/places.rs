@@ -1,6 +1,5 @@
 //! Finds the host's paths that a policy names, and the other names by which a path can be reached.
 
-use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -43,15 +42,6 @@ impl Places {
 
     pub fn expand_all<'a>(&'a self, places: &'a [Place]) -> impl Iterator<Item = PathBuf> + 'a {
         places.iter().flat_map(|place| self.expand(place))
-    }
-
-    /// PATH for a program that runs outside the sandbox: without the directories that an agent can write to.
-    pub fn trusted_search_path(&self) -> OsString {
-        let search = std::env::var_os("PATH").unwrap_or_default();
-        let in_project = |dir: &Path| dir.ancestors().any(|above| state::resolved(above).starts_with(&self.project));
-        let kept = std::env::split_paths(&search).filter(|dir| dir.is_absolute() && !in_project(dir));
-        // An empty PATH would mean the current directory.
-        std::env::join_paths(kept).ok().filter(|path| !path.is_empty()).unwrap_or_else(|| "/usr/bin:/bin".into())
     }
 
     fn split<'a>(&self, text: &'a str) -> Option<(PathBuf, &'a str)> {

@@ -50,7 +50,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
     let sandbox = Sandbox::prepare(project, &places, role, standard)?;
     if !run.known.is_empty() {
-        sandbox.session.sanitizer().learn(run.known);
+        sandbox.session.masker().known.learn(run.known);
     }
     let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
     let hooks = Hooks::survey(&profile, &places);

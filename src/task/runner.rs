@@ -19,13 +19,13 @@ use super::protocol::{Control, Listed, Notice, Reply, Request, Terminal};
 use super::secrets::{Fetcher, Variable};
 use super::streams::{self, Streams};
 use crate::audit::{Action, Event, Log};
+use crate::detect::{Engine, Stream};
 use crate::error::{Context, Error, Result};
+use crate::mask;
 use crate::policy::sandbox::{Name, Profile};
 use crate::policy::tasks::Task;
 use crate::project::Project;
-use crate::redact::{Engine, Stream};
 use crate::sandbox::{Channel, Places, Role, Sandbox, job};
-use crate::sanitize;
 use crate::secret::Secret;
 use crate::text::{shown, shown_bytes};
 
@@ -49,7 +49,7 @@ pub(crate) fn main() -> Result<ExitCode> {
 fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &Channel) -> Result<Reply> {
     let project = &dispatcher.project()?;
     let Request::Call { name, arguments, terminal } = request else {
-        let engine = sanitize::engine_for(project)?;
+        let engine = mask::engine_for(project)?;
         let listed = project.policy.tasks.tasks.iter().map(|(name, task)| Listed {
             name: name.0.clone(),
             command: shown_bytes(&engine.mask(task.command.join(" ").as_bytes())),
@@ -61,7 +61,7 @@ fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &
     let refused = |rule: &'static str| {
         let name = &name;
         move |error: Error| {
-            if let Ok(log) = sanitize::engine_for(project).and_then(|engine| Log::open(&project.audit_log, engine)) {
+            if let Ok(log) = mask::engine_for(project).and_then(|engine| Log::open(&project.audit_log, engine)) {
                 record(&log, Action::Refused, name, rule);
                 log.flush();
             }
@@ -154,9 +154,9 @@ impl Running<'_> {
         };
         let sandbox = Sandbox::prepare(project, places, role, streams.task.each_ref().map(AsFd::as_fd))?;
         let forms = forms(secrets);
-        let sanitizer = sandbox.session.sanitizer();
+        let masker = sandbox.session.masker();
         let status =
-            sanitizer.remember(&forms).and_then(|()| self.attend(&sandbox, streams, &sanitizer.engine(), &forms));
+            masker.known.remember(&forms).and_then(|()| self.attend(&sandbox, streams, &masker.known.engine(), &forms));
         let _ = self.parent.send(&Notice::Masked(sandbox.finish().counts.alert), &[]);
         status
     }

@@ -11,11 +11,12 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 use zeroize::Zeroizing;
 
+use crate::detect::dotenv;
 use crate::error::{Error, Result};
 use crate::policy::sandbox::{Place, is_variable_name};
 use crate::policy::tasks::{Source, Task};
+use crate::programs::TrustedPath;
 use crate::project::Project;
-use crate::redact::dotenv;
 use crate::sandbox::{Channel, Places};
 use crate::secret::Secret;
 use crate::sys::process;
@@ -97,7 +98,10 @@ impl Fetcher<'_> {
             None => self.project.root.clone(),
         };
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).current_dir(directory).env("PATH", self.places.trusted_search_path());
+        command
+            .args(&words[1..])
+            .current_dir(directory)
+            .env("PATH", TrustedPath::outside(&self.places.project).variable());
         process::die_with_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()));
         let program = shown(&words[0]);
         let mut child = command.spawn().map_err(|cause| format!("cannot start {program}: {cause}"))?;

@@ -10,7 +10,7 @@ use rustix::pty::OpenptFlags;
 use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
 use super::protocol::{Size, Terminal};
-use crate::redact::Stream;
+use crate::detect::Stream;
 
 /// How long output must pause before the mask lets go of what cannot be the start of a secret.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };

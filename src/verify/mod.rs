@@ -20,6 +20,7 @@ use std::process::Command;
 
 use crate::error::{Context, Error, Result};
 use crate::policy::FILE_NAME;
+use crate::programs::TrustedPath;
 use crate::project::Project;
 use crate::secret::Secret;
 use crate::{net, state};
@@ -51,7 +52,7 @@ impl Setup {
     pub fn new(project: Project, policy: Option<&Path>, logged: bool) -> Result<Self> {
         let program = std::env::current_exe().context(|| "cannot find the veilfs program")?;
         let policy = policy.map(std::path::absolute).transpose().context(|| "cannot find the policy")?;
-        let search_path = crate::sandbox::Places::new(&project.root)?.trusted_search_path();
+        let search_path = TrustedPath::outside(&project.root).variable();
         Ok(Self { project, policy, logged, program, search_path })
     }
 

@@ -8,11 +8,11 @@ use aho_corasick::AhoCorasick;
 use bstr::ByteSlice;
 
 use super::walk::{self, Budget};
+use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::policy::Policy;
 use crate::policy::paths::Cover;
 use crate::project::Project;
-use crate::redact::Engine;
 use crate::secret::Secret;
 use crate::text::shown;
 

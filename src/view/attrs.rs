@@ -12,7 +12,7 @@ use super::resolve::Target;
 use super::{Attr, Caller, Request, View};
 use crate::audit::Action;
 use crate::backing::{Errno, Io, Stat, by_descriptor};
-use crate::sanitize::Masking;
+use crate::mask::Masking;
 
 /// The most that an attribute's value or the list of names can hold.
 const XATTR_MAX: usize = 64 << 10;
@@ -88,7 +88,7 @@ impl View {
         let request = self.request(caller, if changes.size.is_some() { "truncate" } else { "setattr" });
         let target = self.changeable(request, id)?;
         let locks_out = changes.mode.is_some_and(|mode| mode & 0o500 != 0o500) && target.stat.is_dir();
-        if locks_out && self.sanitizer.protected.any_below(&target.path) {
+        if locks_out && self.masker.protected.any_below(&target.path) {
             // The next mount could not read the protected files below it, and so would not know their values.
             return Err(request.refuse(&target.path, "holds protected files", Errno::PERM));
         }
@@ -100,7 +100,7 @@ impl View {
     }
 
     fn truncate(&self, request: Request, id: u64, size: u64, changes: &Changes) -> Io<()> {
-        let resize = |masking: &mut Masking, subject: &crate::sanitize::Subject| {
+        let resize = |masking: &mut Masking, subject: &crate::mask::Subject| {
             masking.resize(subject, size)?;
             if changes.kill_suid { self.kill_suid(id, subject.file, masking) } else { Ok(()) }
         };
@@ -177,7 +177,7 @@ impl View {
     }
 
     pub fn filesystem(&self) -> Io<StatVfs> {
-        fs::fstatvfs(self.sanitizer.tree().dir(Path::new(""))?)
+        fs::fstatvfs(self.masker.tree().dir(Path::new(""))?)
     }
 
     pub fn xattr(&self, id: u64, name: &OsStr) -> Io<Vec<u8>> {
@@ -185,8 +185,8 @@ impl View {
         let mut value = Vec::with_capacity(XATTR_MAX);
         fs::getxattr(by_descriptor(&target.fd), name, rustix::buffer::spare_capacity(&mut value))?;
         // Browsers and curl note a download's URL here, credentials and all.
-        let is_text = self.sanitizer.masks && name.as_bytes().starts_with(b"user.");
-        Ok(if is_text { self.sanitizer.engine().mask(&value) } else { value })
+        let is_text = self.masker.masks && name.as_bytes().starts_with(b"user.");
+        Ok(if is_text { self.masker.known.engine().mask(&value) } else { value })
     }
 
     /// The names, each followed by a NUL.
@@ -206,7 +206,7 @@ impl View {
         if is_acl
             && target.stat.is_dir()
             && value.is_some_and(|(acl, _)| locks_owner_out(acl))
-            && self.sanitizer.protected.any_below(&target.path)
+            && self.masker.protected.any_below(&target.path)
         {
             return Err(request.refuse(&target.path, "holds protected files", Errno::PERM));
         }

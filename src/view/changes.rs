@@ -142,8 +142,27 @@ impl View {
         if self.outside.partial.load(Ordering::Relaxed) {
             let mut checked = self.outside.protected_checked.lock();
             if checked.elapsed() > UNWATCHED_TTL {
-                self.sanitizer.learn(self.sanitizer.protected.changed_values());
+                self.masker.known.learn(self.masker.protected.changed_values());
                 *checked = Instant::now();
+            }
+        }
+    }
+
+    /// Acts on a change that veilfs itself has made in the shadow repository.
+    pub fn shadow_changed(&self, path: &Path) {
+        let nodes = self.nodes.lock();
+        // The kernel has cached nothing below the first name on the way that it does not know.
+        let (mut dir, mut dir_path) = (super::ROOT, std::path::PathBuf::new());
+        for name in path {
+            let known_dir =
+                nodes.child(dir, name).filter(|&id| nodes.get(id).is_ok_and(|it| it.kind == FileType::Directory));
+            match known_dir.filter(|_| dir_path.join(name) != path) {
+                Some(below) => (dir, dir_path) = (below, dir_path.join(name)),
+                None => {
+                    let Ok(file) = nodes.get(dir).map(|node| node.file) else { return };
+                    drop(nodes);
+                    return drop(self.apply_change(&Change::own(file, dir_path, name, known_dir.is_some())));
+                }
             }
         }
     }
@@ -169,7 +188,7 @@ impl View {
 
         let path = dir_path.join(name);
         let renamed = change.appeared() || change.vanished();
-        if change.is_dir() && change.appeared() && !crate::sanitize::is_git_path(&path) {
+        if change.is_dir() && change.appeared() && !crate::mask::is_git_path(&path) {
             self.survey(&path);
         }
         // Resolving a protected file also learns its values, and marks it for its other names.
@@ -227,9 +246,9 @@ impl View {
         match now {
             Resolved::Hidden(..) => {}
             Resolved::Absent => {
-                let was_visible = self.sanitizer.verdict(path, change.is_dir()).cover
+                let was_visible = self.masker.protected.verdict(path, change.is_dir()).cover
                     != crate::policy::paths::Cover::Hidden
-                    && !crate::sanitize::is_git_path(path);
+                    && !crate::mask::is_git_path(path);
                 if change.vanished() && was_visible {
                     echo(Happened::Removed, if change.is_dir() { FileType::Directory } else { FileType::RegularFile });
                 }
@@ -252,12 +271,9 @@ impl View {
 
     /// The real file at `path` is protected. If the kernel knows it as an ordinary file, by another name, that ends.
     fn withdraw(&self, path: &Path) {
-        let Ok(stat) = self.sanitizer.tree().stat(path) else { return };
-        let stat = if stat.kind() == FileType::Symlink {
-            self.sanitizer.protected.target_of(path).unwrap_or(stat)
-        } else {
-            stat
-        };
+        let Ok(stat) = self.masker.tree().stat(path) else { return };
+        let stat =
+            if stat.kind() == FileType::Symlink { self.masker.protected.target_of(path).unwrap_or(stat) } else { stat };
         let nodes = self.nodes.lock();
         let id = nodes.id_of(stat.id);
         if nodes.get(id).is_ok_and(|node| node.layer == Layer::Project && node.is(&stat)) {
@@ -270,7 +286,7 @@ impl View {
     }
 
     fn survey(&self, start: &Path) {
-        self.sanitizer.survey(start, &|path, dir, stat| _ = self.outside.add(path, dir, stat));
+        self.masker.survey(start, &|path, dir, stat| _ = self.outside.add(path, dir, stat));
     }
 
     /// Events were lost: anything may have changed.

@@ -16,8 +16,8 @@ use super::resolve::told;
 use super::{Caller, Notice, Request, View};
 use crate::audit::Action;
 use crate::backing::{self, Errno, Io, Stat};
+use crate::mask::{Masking, SLOW, Subject};
 use crate::policy::paths::Verdict;
-use crate::sanitize::{Masking, SLOW, Subject};
 
 /// How long a caller who cannot wait lets another finish with the same file.
 const BRIEF: Duration = Duration::from_millis(5);
@@ -91,13 +91,7 @@ impl View {
         verdict: &Verdict,
         file: &'a File,
     ) -> Subject<'a> {
-        Subject {
-            sanitizer: &self.sanitizer,
-            path,
-            file,
-            scanned: self.is_scanned(layer, verdict),
-            patient: caller.patient,
-        }
+        Subject { masker: &self.masker, path, file, scanned: self.is_scanned(layer, verdict), patient: caller.patient }
     }
 
     pub fn open(&self, caller: &Caller, id: u64, flags: OFlags, kill_suid: bool) -> Io<Opened> {
@@ -256,7 +250,7 @@ impl View {
         let (mut path, layer, mut verdict) = judge()?;
         let mut _paths = None;
         if changes {
-            if self.sanitizer.has_rights(&path) || masking.rule().is_some() {
+            if self.masker.has_rights(&path) || masking.rule().is_some() {
                 // Its record is kept by path, so no parent may move meanwhile.
                 _paths = Some(self.paths.read());
                 (path, _, verdict) = judge()?;

@@ -13,7 +13,7 @@ use super::nodes::Layer;
 use super::resolve::Resolved;
 use super::{Attr, ROOT, View};
 use crate::backing::{self, Errno, Io, Stat, present};
-use crate::sanitize::is_git_path;
+use crate::mask::is_git_path;
 
 const REMEMBERED: usize = 16;
 

@@ -28,8 +28,8 @@ use rustix::fs::FileType;
 use crate::audit::{Action, Event, Log};
 use crate::backing::{Errno, Io, Stat, Tree};
 use crate::error::{Context, Result};
+use crate::mask::Masker;
 use crate::project::Project;
-use crate::sanitize::Sanitizer;
 use crate::text::shown;
 pub(crate) use attrs::{Changes, Time};
 pub(crate) use files::Opened;
@@ -68,7 +68,7 @@ pub(crate) struct Caller {
     pub pid: u32,
     pub uid: u32,
     pub gid: u32,
-    /// Whether the call may take long. If not, it may fail with [`crate::sanitize::SLOW`].
+    /// Whether the call may take long. If not, it may fail with [`crate::mask::SLOW`].
     pub patient: bool,
 }
 
@@ -127,7 +127,7 @@ pub(crate) trait Cache: Send + Sync {
 }
 
 pub(crate) struct View {
-    sanitizer: Arc<Sanitizer>,
+    masker: Arc<Masker>,
     overlay: Tree,
     log: Log,
     options: Options,
@@ -149,17 +149,17 @@ pub(crate) struct View {
 impl View {
     pub fn new(
         project: &Project,
-        sanitizer: Arc<Sanitizer>,
+        masker: Arc<Masker>,
         log: Log,
         outside: changes::Outside,
         options: Options,
     ) -> Result<Self> {
         let overlay = project.state.overlay()?;
-        let root = sanitizer.tree().stat(Path::new("")).context(|| format!("cannot read {}", shown(&project.root)))?;
+        let root = masker.tree().stat(Path::new("")).context(|| format!("cannot read {}", shown(&project.root)))?;
         Ok(Self {
             overlay: Tree::at(&overlay).context(|| format!("cannot open {}", shown(&overlay)))?,
             nodes: Mutex::new(Nodes::new(&root, outside.covers(&root))),
-            sanitizer,
+            masker,
             log,
             options,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
@@ -185,7 +185,7 @@ impl View {
     }
 
     fn tree(&self, layer: Layer) -> &Tree {
-        if layer == Layer::Project { self.sanitizer.tree() } else { &self.overlay }
+        if layer == Layer::Project { self.masker.tree() } else { &self.overlay }
     }
 
     fn notify(&self, notice: Notice) {

@@ -14,8 +14,8 @@ use super::resolve::{Entry, Lookup, Resolved};
 use super::{Attr, Caller, Opened, Request, View, private};
 use crate::audit::Action;
 use crate::backing::{self, Errno, Io, Stat};
+use crate::mask::{Masking, is_git_path};
 use crate::policy::paths::{Cover, Verdict};
-use crate::sanitize::{Masking, is_git_path};
 
 /// The rule in the log when a file with several names would get or hold stored values.
 pub(super) const LINKED: &str = "stored values and a hard link";
@@ -49,10 +49,10 @@ impl View {
             }
             return Ok((Layer::Git, Verdict::default()));
         }
-        let verdict = self.sanitizer.verdict(path, kind == FileType::Directory);
+        let verdict = self.masker.protected.verdict(path, kind == FileType::Directory);
         if kind == FileType::Symlink {
             // A link can stand for a directory as well.
-            let as_dir = self.sanitizer.verdict(path, true);
+            let as_dir = self.masker.protected.verdict(path, true);
             request.may_change(path, Layer::Project, &as_dir, Errno::ACCESS)?;
             if as_dir.cover == Cover::Hidden {
                 return Err(request.refuse(path, as_dir.pattern(), Errno::ACCESS));
@@ -99,7 +99,7 @@ impl View {
 
     pub(super) fn entry_changed(&self, path: &Path, layer: Layer) {
         if layer != Layer::Project && path.parent().is_some_and(|dir| !is_git_path(dir)) {
-            private::touch_parent(self.sanitizer.tree(), path);
+            private::touch_parent(self.masker.tree(), path);
         }
         self.changed_in(layer);
     }
@@ -112,11 +112,11 @@ impl View {
     /// Gives a new entry to its caller, if that is another user and the daemon is able to.
     fn hand_over(&self, caller: &Caller, dir: &OwnedFd, name: &OsStr, mode: u32) -> Io<Stat> {
         if (caller.uid, caller.gid) != self.owner && self.owner.0 == 0 && !self.options.own_ids {
-            let pinned = fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+            let located = fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
             let group = (Stat::of(dir)?.mode & libc::S_ISGID == 0).then(|| Gid::from_raw(caller.gid));
-            fs::chownat(&pinned, "", Some(Uid::from_raw(caller.uid)), group, AtFlags::EMPTY_PATH)?;
-            if mode & SET_IDS != 0 && Stat::of(&pinned)?.is_file() {
-                fs::chmod(backing::by_descriptor(&pinned), Mode::from_raw_mode(mode))?;
+            fs::chownat(&located, "", Some(Uid::from_raw(caller.uid)), group, AtFlags::EMPTY_PATH)?;
+            if mode & SET_IDS != 0 && Stat::of(&located)?.is_file() {
+                fs::chmod(backing::by_descriptor(&located), Mode::from_raw_mode(mode))?;
             }
         }
         Stat::at(dir, name)
@@ -198,7 +198,7 @@ impl View {
             let file = backing::reopen(source.fd.as_fd(), &source.stat, OFlags::RDONLY)?;
             let subject = self.subject(caller, &source.path, layer, &verdict, &file);
             masking.refresh(&subject, &Stat::of(&file)?)?;
-            if masking.rule().is_some() || [&source.path, &path].iter().any(|name| self.sanitizer.has_rights(name)) {
+            if masking.rule().is_some() || [&source.path, &path].iter().any(|name| self.masker.has_rights(name)) {
                 return Err(request.refuse(&source.path, masking.rule().map_or(LINKED, |rule| rule), Errno::PERM));
             }
         }
@@ -242,7 +242,7 @@ impl View {
         if !has_file
             || entry.stat.size == 0
             || !self.is_scanned(entry.layer, &entry.verdict)
-            || masking.is_clean(&self.sanitizer, &entry.stat)
+            || masking.is_clean(&self.masker, &entry.stat)
         {
             return Ok(());
         }
@@ -257,7 +257,7 @@ impl View {
     /// If the node lives on as another file, the `superseded` one only keeps its inode number taken.
     pub(super) fn keep_remains(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry, superseded: bool) {
         let id = self.nodes.lock().child(parent, name);
-        if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).pin(path)) {
+        if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).locate(path)) {
             let mut nodes = self.nodes.lock();
             if entry.layer == Layer::Private || nodes.get(id).is_ok_and(|node| node.is(&entry.stat)) {
                 nodes.keep(id, Remains { fd, path: (!superseded).then(|| path.to_owned()) });
@@ -282,7 +282,7 @@ impl View {
         }
         self.keep_remains(parent, name, &path, &entry, false);
         if entry.layer == Layer::Private {
-            private::remove(self.sanitizer.tree(), &self.overlay, &path)?;
+            private::remove(self.masker.tree(), &self.overlay, &path)?;
         } else {
             fs::unlinkat(self.tree(entry.layer).parent(&path)?.0, name, AtFlags::empty())?;
             self.entry_changed(&path, entry.layer);
@@ -297,7 +297,7 @@ impl View {
         if let Some(rule) = masking.rule() {
             request.record(Action::Redacted, &path, rule);
         }
-        let _ = self.sanitizer.leave(&path, None);
+        let _ = self.masker.leave(&path, None);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use rustix::fs::FileType;
 
 use crate::backing::{Errno, FileId, Io, Stat};
-use crate::sanitize::Masking;
+use crate::mask::Masking;
 
 pub(crate) const ROOT: u64 = 1;
 

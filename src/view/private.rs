@@ -7,7 +7,7 @@ use rustix::fs::{self, AtFlags, RenameFlags, Timespec, Timestamps};
 use super::View;
 use super::resolve::Entry;
 use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
-use crate::redact;
+use crate::detect;
 
 /// A larger env file is emptied even with `env_files = "keys"`.
 const KEYS_LIMIT: u64 = 1 << 20;
@@ -38,15 +38,15 @@ pub(super) fn touch_parent(project: &Tree, path: &Path) {
 
 impl View {
     pub(super) fn shows_keys(&self, path: &Path, real: &Stat) -> bool {
-        self.sanitizer.env_keys && real.is_file() && real.size <= KEYS_LIMIT && redact::is_env_file(path)
+        self.masker.env_keys && real.is_file() && real.size <= KEYS_LIMIT && detect::is_env_file(path)
     }
 
     /// What an emptied file holds until the agent changes it.
     pub(super) fn initial_content(&self, path: &Path) -> Io<Vec<u8>> {
-        let tree = self.sanitizer.tree();
+        let tree = self.masker.tree();
         match present(tree.stat(path))? {
             Some(real) if self.shows_keys(path, &real) => {
-                Ok(self.sanitizer.render_keys(path, tree.read(path, KEYS_LIMIT)?))
+                Ok(self.masker.render_keys(path, tree.read(path, KEYS_LIMIT)?))
             }
             _ => Ok(Vec::new()),
         }

@@ -13,9 +13,9 @@ use super::resolve::{Entry, Resolved};
 use super::{Caller, Notice, Request, View, private};
 use crate::audit::Action;
 use crate::backing::{self, Draft, Errno, FileId, Io, Stat, present};
+use crate::detect::Kind;
+use crate::mask::Masking;
 use crate::policy::paths::Verdict;
-use crate::redact::Kind;
-use crate::sanitize::Masking;
 use crate::store::Record;
 
 const COPY_CHUNK: u64 = 1 << 20;
@@ -163,7 +163,7 @@ impl View {
 
     fn move_entry(&self, request: Request, moved: &Move, masking: &mut Masking, flags: RenameFlags) -> Io<()> {
         let mut aftermath = self.before_move(request, moved, masking)?;
-        self.sanitizer.carry(&moved.from.path, &moved.to.path)?;
+        self.masker.carry(&moved.from.path, &moved.to.path)?;
         let before = self.tree(moved.layer).stat(&moved.from.path)?;
         self.rename_real(moved, flags)?;
         if moved.layer == Layer::Project && before.is_dir() {
@@ -171,9 +171,9 @@ impl View {
         }
         let id = self.nodes.lock().unlink(moved.from.parent, moved.from.name);
         for (path, record) in aftermath.records.drain(..) {
-            let _ = self.sanitizer.leave(&path, Some(record));
+            let _ = self.masker.leave(&path, Some(record));
         }
-        let _ = self.sanitizer.leave(&moved.from.path, None);
+        let _ = self.masker.leave(&moved.from.path, None);
         self.after_move(request, moved, id, &before, masking, aftermath)
     }
 
@@ -191,7 +191,7 @@ impl View {
         for (moved, masking) in &mut sides {
             steps.push((self.before_move(request, moved, masking)?, self.tree(moved.layer).stat(&moved.from.path)?));
         }
-        self.sanitizer.swap(&one.from.path, &other.from.path)?;
+        self.masker.swap(&one.from.path, &other.from.path)?;
         self.rename_real(one, RenameFlags::EXCHANGE)?;
         let ids = [one, other].map(|moved| self.nodes.lock().unlink(moved.from.parent, moved.from.name));
         for (((moved, masking), (aftermath, before)), id) in sides.into_iter().zip(steps).zip(ids) {
@@ -212,7 +212,7 @@ impl View {
                     self.entitle(request, (&old, &new), &entry, &mut Masking::default(), &mut aftermath)?;
                 }
             }
-            self.sanitizer.carry_below(from, to)?;
+            self.masker.carry_below(from, to)?;
         } else if entry.stat.is_file()
             && self.is_scanned(moved.layer, &moved.verdict)
             && self.meets_rights(from, to, &entry.verdict)
@@ -224,7 +224,7 @@ impl View {
 
     /// Whether a file comes under rights that its record does not yet account for.
     pub(super) fn meets_rights(&self, from: &Path, to: &Path, verdict: &Verdict) -> bool {
-        self.sanitizer.has_rights(to) || (verdict.unscanned.is_some() && self.sanitizer.has_rights(from))
+        self.masker.has_rights(to) || (verdict.unscanned.is_some() && self.masker.has_rights(from))
     }
 
     /// Gives a file the rights of its new path before it gets there. So no reader of the real file ever finds a
@@ -237,7 +237,7 @@ impl View {
         masking: &mut Masking,
         aftermath: &mut Aftermath,
     ) -> Io<()> {
-        if entry.stat.nlink > 1 && !self.sanitizer.has_rights(from) {
+        if entry.stat.nlink > 1 && !self.masker.has_rights(from) {
             return Err(request.refuse(from, super::names::LINKED, Errno::PERM));
         }
         if !self.is_scanned(entry.layer, &entry.verdict) {
@@ -248,7 +248,7 @@ impl View {
         let subject = self.subject(request.caller, from, entry.layer, &entry.verdict, &file);
         masking.refresh(&subject, &Stat::of(&file)?)?;
         masking.stash(&subject)?;
-        aftermath.records.push((from.to_owned(), self.sanitizer.share_rights(from, to)?));
+        aftermath.records.push((from.to_owned(), self.masker.share_rights(from, to)?));
         masking.adopt(&subject)
     }
 
@@ -279,7 +279,7 @@ impl View {
             self.written(id);
         }
         if before.is_dir() {
-            self.sanitizer.protected.moved(from, to);
+            self.masker.protected.moved(from, to);
             aftermath.dirs.iter().for_each(|(dir, path)| self.outside.moved(*dir, path));
         }
         self.entry_changed(from, moved.layer);
@@ -287,7 +287,7 @@ impl View {
         for path in aftermath.to_adopt {
             if let Resolved::Entry(entry) = self.resolve(&path)?
                 && entry.layer == Layer::Project
-                && let Ok(file) = self.sanitizer.tree().file(&path, OFlags::RDWR)
+                && let Ok(file) = self.masker.tree().file(&path, OFlags::RDWR)
             {
                 // The agent could read all of it where it was.
                 let subject = self.subject(request.caller, &path, entry.layer, &entry.verdict, &file);
@@ -340,12 +340,12 @@ impl View {
         // The node keeps its id, so the old inode's number must not be given to another file yet.
         self.keep_remains(from.parent, from.name, &from.path, entry, true);
         if entry.layer == Layer::Private {
-            private::remove(self.sanitizer.tree(), &self.overlay, &from.path)?;
+            private::remove(self.masker.tree(), &self.overlay, &from.path)?;
         } else {
-            fs::unlinkat(self.sanitizer.tree().parent(&from.path)?.0, from.name, AtFlags::empty())?;
+            fs::unlinkat(self.masker.tree().parent(&from.path)?.0, from.name, AtFlags::empty())?;
             self.entry_changed(&to.path, moved.layer);
         }
-        let _ = self.sanitizer.leave(&from.path, None);
+        let _ = self.masker.leave(&from.path, None);
         written.settle(&writing)?;
         *masking = written;
 

@@ -11,8 +11,8 @@ use super::nodes::Layer;
 use super::{Attr, Caller, Git, UNWATCHED_TTL, View, WATCHED_TTL};
 use crate::audit::Action;
 use crate::backing::{self, Errno, Io, Stat, present};
+use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Verdict};
-use crate::sanitize::is_git_path;
 
 pub(crate) enum Lookup {
     Found(Attr),
@@ -53,7 +53,7 @@ pub(super) struct Target {
 
 impl View {
     pub(super) fn resolve(&self, path: &Path) -> Io<Resolved> {
-        let real = if is_git_path(path) { None } else { present(self.sanitizer.tree().stat(path))? };
+        let real = if is_git_path(path) { None } else { present(self.masker.tree().stat(path))? };
         self.resolve_known(path, real)
     }
 
@@ -62,10 +62,11 @@ impl View {
         if is_git_path(path) {
             return self.resolve_git(path);
         }
-        let protected = &self.sanitizer.protected;
-        let verdict = real.as_ref().map_or_else(|| protected.by_path(path, false), |stat| protected.of(path, stat));
+        let protected = &self.masker.protected;
+        let verdict =
+            real.as_ref().map_or_else(|| protected.verdict(path, false), |stat| protected.verdict_of(path, stat));
         if let Some(stat) = &real {
-            self.sanitizer.learn(protected.note(path, stat, &verdict));
+            self.masker.known.learn(protected.note(path, stat, &verdict));
         }
         Ok(match (verdict.cover, real) {
             (Cover::Hidden, _) => Resolved::Hidden(verdict.pattern().to_owned()),
@@ -92,7 +93,7 @@ impl View {
         let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };
         Ok(match served {
             Some(stat) => Resolved::Entry(Entry::new(Layer::Git, stat, Verdict::default())),
-            None if is_top && present(self.sanitizer.tree().stat(path))?.is_some() => Resolved::Hidden(".git".into()),
+            None if is_top && present(self.masker.tree().stat(path))?.is_some() => Resolved::Hidden(".git".into()),
             None => Resolved::Absent,
         })
     }
@@ -104,7 +105,7 @@ impl View {
             Git::Nested => path.components().count() > 1,
             Git::None => false,
         };
-        allowed && self.sanitizer.verdict(path, true).cover != Cover::Hidden
+        allowed && self.masker.protected.verdict(path, true).cover != Cover::Hidden
     }
 
     /// The attributes of an emptied file that has no private copy. A link or a pipe shows as a plain file too.
@@ -126,7 +127,7 @@ impl View {
             }
             Resolved::Absent => {
                 // Another mount can make a private copy, or a `.git`, with no event in this directory.
-                let in_overlay = name == ".git" || self.sanitizer.verdict(&path, false).cover == Cover::Emptied;
+                let in_overlay = name == ".git" || self.masker.protected.verdict(&path, false).cover == Cover::Emptied;
                 let watched = self.nodes.lock().get(parent)?.watched;
                 Ok(Lookup::Absent(if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL }))
             }
@@ -187,7 +188,7 @@ impl View {
         let paths: Vec<PathBuf> = nodes.path(id).into_iter().chain(nodes.other_paths(id)).collect();
         drop(nodes);
         for path in paths {
-            let Some(fd) = present(self.tree(layer).pin(&path))? else { continue };
+            let Some(fd) = present(self.tree(layer).locate(&path))? else { continue };
             let stat = Stat::of(&fd)?;
             if layer == Layer::Private || self.nodes.lock().get(id)?.is(&stat) {
                 return Ok(Target { path, layer, fd, stat });
@@ -213,15 +214,15 @@ impl View {
     pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Io<Verdict> {
         match layer {
             Layer::Git => Ok(Verdict::default()),
-            Layer::Private => Ok(self.sanitizer.verdict(path, false)),
-            Layer::Project => Some(self.sanitizer.protected.of(path, stat))
+            Layer::Private => Ok(self.masker.protected.verdict(path, false)),
+            Layer::Project => Some(self.masker.protected.verdict_of(path, stat))
                 .filter(|verdict| verdict.cover == Cover::Visible)
                 .ok_or(Errno::STALE),
         }
     }
 
     pub(super) fn is_scanned(&self, layer: Layer, verdict: &Verdict) -> bool {
-        self.sanitizer.masks && layer != Layer::Git && verdict.unscanned.is_none()
+        self.masker.masks && layer != Layer::Git && verdict.unscanned.is_none()
     }
 }
 

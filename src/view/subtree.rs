@@ -9,9 +9,9 @@ use super::nodes::Layer;
 use super::resolve::Entry;
 use super::{Request, View};
 use crate::backing::{self, Errno, FileId, Io, Stat, present};
+use crate::detect::Kind;
+use crate::mask::{Masking, is_git_path};
 use crate::policy::paths::Cover;
-use crate::redact::Kind;
-use crate::sanitize::{Masking, is_git_path};
 
 #[derive(Default)]
 pub(super) struct Below {
@@ -47,7 +47,7 @@ impl View {
             }
             Ok(below)
         };
-        self.sanitizer.tree().walk(from, 1, |dir, opened| {
+        self.masker.tree().walk(from, 1, |dir, opened| {
             let failed = outcome.lock().is_err();
             if failed { Ok(Vec::new()) } else { visit(dir, opened) }.unwrap_or_else(|errno| {
                 *outcome.lock() = Err(errno);
@@ -59,8 +59,8 @@ impl View {
 
     /// Returns whether the entry is a file that comes under rights.
     fn check_moved(&self, request: Request, moved_dir: &Path, (old, new): (&Path, &Path), stat: &Stat) -> Io<bool> {
-        let was = self.sanitizer.protected.of(old, stat);
-        let will_be = self.sanitizer.verdict(new, stat.is_dir());
+        let was = self.masker.protected.verdict_of(old, stat);
+        let will_be = self.masker.protected.verdict(new, stat.is_dir());
         if was.cover != will_be.cover {
             let (rule, errno) = if was.cover > will_be.cover {
                 (was.pattern(), Errno::PERM)

@@ -12,9 +12,10 @@ use rustix::fs::{FallocateFlags, OFlags, RenameFlags};
 
 use super::{Caller, Changes, Lookup, Options, Outside, ROOT, View};
 use crate::audit::Log;
+use crate::mask::Masker;
 use crate::policy::Policy;
 use crate::project::Project;
-use crate::sanitize::Sanitizer;
+use crate::role::Role;
 use crate::state::State;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,10 +36,10 @@ struct Unmounted {
 }
 
 fn open(project: &Project) -> View {
-    let sanitizer = Arc::new(Sanitizer::open(project, true).unwrap());
-    sanitizer.survey(Path::new(""), &|_, _, _| {});
-    let log = Log::open(&project.audit_log, sanitizer.engine()).unwrap();
-    View::new(project, sanitizer, log, Outside::unwatched(), Options::default()).unwrap()
+    let masker = Arc::new(Masker::open(project, true, Role::Agent).unwrap());
+    masker.survey(Path::new(""), &|_, _, _| {});
+    let log = Log::open(&project.audit_log, masker.known.engine()).unwrap();
+    View::new(project, masker, log, Outside::unwatched(), Options::default()).unwrap()
 }
 
 impl Unmounted {

@@ -7,9 +7,9 @@ use serde::Deserialize;
 
 use crate::backing::{self, Tree};
 use crate::error::{Context, Error, Result};
+use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Paths};
 use crate::policy::{FILE_NAME, Policy};
-use crate::sanitize::is_git_path;
 use crate::text::shown;
 
 const IGNORE_FILES: [&str; 5] = [".cursorignore", ".aiignore", ".aiexclude", ".geminiignore", ".agentignore"];

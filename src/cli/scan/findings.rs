@@ -14,11 +14,11 @@ use rustix::fs::{FileType, OFlags};
 use serde::Serialize;
 
 use crate::backing::{self, Tree};
+use crate::detect::{self, Engine, Span};
 use crate::error::{Context, Result};
+use crate::mask;
 use crate::policy::paths::Cover;
 use crate::project::Project;
-use crate::redact::{self, Engine, Span};
-use crate::sanitize;
 use crate::text::{shown, shown_bytes};
 
 const FORMAT_VERSION: u32 = 1;
@@ -111,12 +111,12 @@ impl Scan<'_> {
 
     /// Notes the hidden and emptied paths, and returns them.
     fn covered(&self) -> Result<FxHashSet<PathBuf>> {
-        let covered = sanitize::survey(self.project, &self.engine)?;
+        let covered = mask::survey(self.project, &self.engine)?;
         for (path, found) in &covered {
             let redact = &self.project.policy.redact;
             let verdict = match found.cover {
                 Cover::Hidden => Verdict::Hidden,
-                _ if redact.env_keys && redact::is_env_file(path) => Verdict::Keys,
+                _ if redact.env_keys && detect::is_env_file(path) => Verdict::Keys,
                 _ => Verdict::Emptied,
             };
             let is_dir = self.tree.stat(path).is_ok_and(|stat| stat.is_dir());
@@ -135,7 +135,7 @@ impl Scan<'_> {
             for entry in entries.unwrap_or_default() {
                 let path = dir.join(&entry.name);
                 match entry.kind {
-                    _ if sanitize::is_git_path(Path::new(&entry.name)) || covered.contains(&path) => {}
+                    _ if mask::is_git_path(Path::new(&entry.name)) || covered.contains(&path) => {}
                     FileType::Directory => below.push(path),
                     FileType::RegularFile if self.project.policy.paths.verdict(&path, false).unscanned.is_none() => {
                         files.lock().push(path);
@@ -157,7 +157,7 @@ impl Scan<'_> {
             self.bytes.fetch_add(len as u64, Relaxed);
             match scanner.take() {
                 None if len < CHUNK => break self.engine.scan(path, buffer),
-                Some(fed) if len == 0 => break redact::Scanner::finish(fed),
+                Some(fed) if len == 0 => break detect::Scanner::finish(fed),
                 earlier => scanner.insert(earlier.unwrap_or_else(|| self.engine.scanner(path))).feed(buffer),
             }
         };
@@ -179,7 +179,7 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     let progress = ProgressBar::new_spinner().with_message("looking for protected files");
     progress.enable_steady_tick(Duration::from_millis(100));
     let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
-    let engine = sanitize::engine_for(project)?;
+    let engine = mask::engine_for(project)?;
     let scan = Scan { project, engine, tree, bytes: AtomicU64::new(0), findings: Mutex::default() };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let covered = scan.covered()?;

@@ -9,7 +9,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backing::{Errno, Io};
-use crate::redact::Span;
+use crate::detect::Span;
 use crate::secret::Secret;
 use crate::store::{Store, Value};
 

@@ -4,6 +4,7 @@ mod blocks;
 mod carry;
 mod edit;
 mod file;
+mod known;
 mod pass;
 mod pin;
 mod protected;
@@ -11,20 +12,22 @@ mod rights;
 mod survey;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use crate::backing::{self, FileId, Io, Tree};
+use crate::detect::{self, Engine, Span};
 use crate::error::{Context, Result};
-use crate::policy::paths::{Paths, Verdict};
+use crate::policy::paths::Verdict;
 use crate::project::Project;
-use crate::redact::{self, Engine, Span};
+use crate::role::Role;
 use crate::secret::Secret;
 use crate::store::{Inode, Store, Value};
 use crate::text::shown;
 pub(crate) use file::{Masking, SLOW, Subject};
+use known::KnownValues;
 use pass::Pass;
 pub(crate) use protected::{Protected, is_git_path};
 use rights::Rights;
@@ -54,46 +57,31 @@ pub(crate) struct Restored {
     pub values: Vec<Secret>,
 }
 
-/// Known values only ever grow during a session, so that a rotated key stays masked.
-#[derive(Default)]
-struct Known {
-    values: FxHashMap<u64, Secret>,
-    /// How many of the store's are among them.
-    from_store: usize,
-}
-
-pub(crate) struct Sanitizer {
+pub(crate) struct Masker {
     pub protected: Protected,
-    pub store: Store,
+    pub known: KnownValues,
+    pub store: Arc<Store>,
     /// Whether content is masked at all.
     pub masks: bool,
     /// Whether env files keep their names and harmless values.
     pub env_keys: bool,
-    /// Whether what is written through the view may stay unmasked for others. A task's is not: it knows secrets.
-    pub trusts_writer: bool,
-    rules: Engine,
-    engine: RwLock<Arc<Engine>>,
-    known: Mutex<Known>,
+    role: Role,
     lent: RwLock<FxHashMap<PathBuf, Vec<Arc<Value>>>>,
-    on_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
-impl Sanitizer {
+impl Masker {
     /// Opens the project's store. Known values come with the first [`Self::survey`].
-    pub fn open(project: &Project, masks: bool) -> Result<Self> {
-        let store = Store::open(&project.state)?;
+    pub fn open(project: &Project, masks: bool, role: Role) -> Result<Self> {
+        let store = Arc::new(Store::open(&project.state)?);
         let rules = project.policy.redact.engine(store.key())?;
         Ok(Self {
             protected: Protected::new(project, rules.clone())?,
+            known: KnownValues::new(store.clone(), rules),
             store,
             masks: masks && project.policy.redact.enabled,
             env_keys: project.policy.redact.env_keys,
-            trusts_writer: true,
-            engine: RwLock::new(Arc::new(rules.clone())),
-            rules,
-            known: Mutex::default(),
+            role,
             lent: RwLock::default(),
-            on_change: OnceLock::new(),
         })
     }
 
@@ -101,106 +89,36 @@ impl Sanitizer {
         &self.protected.tree
     }
 
-    pub fn paths(&self) -> &Paths {
-        &self.protected.paths
-    }
-
     /// Walks the tree below `start` for protected files and learns their values. `enter` sees each directory before
     /// it is listed.
     pub fn survey(&self, start: &Path, enter: &survey::Enter) -> Found {
         let mut found = self.protected.survey(start, enter);
-        self.learn(std::mem::take(&mut found.values));
+        self.known.learn(std::mem::take(&mut found.values));
         found
-    }
-
-    /// The verdict for a path by its name, and by the links that are known to lead to it.
-    pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
-        self.protected.by_path(path, is_dir)
-    }
-
-    pub fn engine(&self) -> Engine {
-        Engine::clone(&self.engine.read())
-    }
-
-    /// The engine with what other sessions have had remembered.
-    fn current_engine(&self) -> Io<Arc<Engine>> {
-        let seen = self.known.lock().from_store;
-        let contents = self.store.current()?;
-        if contents.known.len() != seen {
-            let values = contents.known.clone();
-            drop(contents);
-            let count = values.len();
-            self.learn(values);
-            self.known.lock().from_store = count;
-        }
-        Ok(self.engine.read().clone())
     }
 
     /// Changes whenever what [`Self::render`] gives may.
     pub fn fingerprint(&self) -> u64 {
-        self.fingerprint_with(&self.current_engine().unwrap_or_else(|_| self.engine.read().clone()))
+        self.fingerprint_with(&self.known.current_engine().unwrap_or_else(|_| self.known.engine().into()))
     }
 
     /// The same without the known values.
     pub fn policy_fingerprint(&self) -> u64 {
-        self.fingerprint_with(&self.rules)
+        self.fingerprint_with(&self.known.rules)
     }
 
     fn fingerprint_with(&self, engine: &Engine) -> u64 {
         let masking = if self.masks { engine.fingerprint() } else { 0 };
-        self.store.hash(&[&self.paths().fingerprint().to_le_bytes(), &masking.to_le_bytes()])
-    }
-
-    /// Sets what is called, on any thread and with no lock of the sanitizer's held, once known values have changed.
-    pub fn on_change(&self, call: impl Fn() + Send + Sync + 'static) {
-        let _ = self.on_change.set(Box::new(call));
-    }
-
-    /// Adds known values for this session.
-    pub fn learn(&self, values: Vec<Secret>) {
-        if values.is_empty() {
-            return;
-        }
-        let mut known = self.known.lock();
-        let before = known.values.len();
-        known.values.extend(values.into_iter().map(|value| (self.store.hash(&[value.expose()]), value)));
-        if known.values.len() == before {
-            return;
-        }
-        let mut sorted: Vec<Secret> = known.values.values().cloned().collect();
-        sorted.sort_by(|a, b| a.expose().cmp(b.expose()));
-        let engine = self.rules.with_known(&sorted);
-        if engine.fingerprint() == self.engine.read().fingerprint() {
-            return;
-        }
-        *self.engine.write() = Arc::new(engine);
-        drop(known);
-        if let Some(call) = self.on_change.get() {
-            call();
-        }
-    }
-
-    /// Adds known values durably, for every session of the project.
-    pub fn remember(&self, values: &[Secret]) -> Result<()> {
-        let none = self.rules.with_known(&[]).fingerprint();
-        let counts = |value: &&Secret| self.rules.with_known(std::slice::from_ref(value)).fingerprint() != none;
-        let strong: Vec<&Secret> = values.iter().filter(counts).collect();
-        let stored = self.store.update(|contents, batch| {
-            strong
-                .into_iter()
-                .filter(|value| !contents.known.contains(value))
-                .for_each(|value| batch.known(value.clone()));
-        });
-        stored.and_then(|()| self.current_engine()).map(drop).context(|| "cannot write to the store")
+        self.store.hash(&[&self.protected.paths.fingerprint().to_le_bytes(), &masking.to_le_bytes()])
     }
 
     /// The masked spans of `real` as the content of `path`. Fails closed: if the store cannot be read, all is one span.
     pub fn spans(&self, path: &Path, real: &[u8]) -> Vec<Span> {
-        if !self.masks || self.verdict(path, false).unscanned.is_some() {
+        if !self.masks || self.protected.verdict(path, false).unscanned.is_some() {
             return Vec::new();
         }
         let scan = || -> Io<Vec<Span>> {
-            let engine = self.current_engine()?;
+            let engine = self.known.current_engine()?;
             let mut pass = Pass::new(self, &engine, path, None, false)?;
             pass.feed(real);
             Ok(pass.finish().spans)
@@ -220,14 +138,14 @@ impl Sanitizer {
 
     /// An env file with only its names and harmless values left.
     pub fn render_keys(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
-        let mut scanner = self.engine().env_scanner(path);
+        let mut scanner = self.known.engine().env_scanner(path);
         scanner.feed(&content);
-        redact::apply(&scanner.finish(), &mut content);
+        detect::apply(&scanner.finish(), &mut content);
         content
     }
 
     /// Lets the view restore the placeholders of `real`, a content from history, at `path`.
-    pub fn lend(&self, path: &Path, real: &[u8]) {
+    pub fn allow_from_history(&self, path: &Path, real: &[u8]) {
         let values = self.values_of(path, real);
         let mut lent = self.lent.write();
         for value in values {

@@ -8,25 +8,25 @@ use super::journal::Written;
 use super::ledger;
 use super::object::{Format, Id, Kind};
 use super::path::TreePath;
+use crate::detect;
 use crate::error::{Context, Result};
-use crate::redact;
-use crate::sanitize::Sanitizer;
+use crate::mask::Masker;
 use crate::secret::Secret;
 use crate::state::create_private;
 use crate::text::shown;
 
-pub(super) struct Masker {
-    pub sanitizer: Arc<Sanitizer>,
+pub(super) struct BlobMasker {
+    pub masker: Arc<Masker>,
     pub format: Format,
     /// Holds blobs that the agent once had, by id.
     pub kept: PathBuf,
 }
 
-impl Masker {
+impl BlobMasker {
     /// The shadow's content for the real blob `id`, if it differs.
     pub fn show(&self, path: &TreePath, id: Id, real: &[u8], written: Option<&Written>) -> Result<Option<Vec<u8>>> {
-        let shown = match written.filter(|_| self.sanitizer.masks) {
-            None => self.sanitizer.render(path.as_path(), real),
+        let shown = match written.filter(|_| self.masker.masks) {
+            None => self.masker.render(path.as_path(), real),
             // The agent's own words, a fake token among them, stay as written until a new rule bears on them.
             Some(written) => {
                 let own = if written.shadow == id { real.to_vec() } else { self.recall(written.shadow)? };
@@ -40,7 +40,7 @@ impl Masker {
     pub fn values_hash(&self, real: &[u8], shown: &[u8]) -> u64 {
         let differing = real.iter().zip(shown).filter(|(real, shown)| real != shown);
         let differing = Secret::new(differing.flat_map(|(&real, &shown)| [real, shown]).collect::<Vec<_>>());
-        self.sanitizer.store.hash(&[differing.expose()])
+        self.masker.store.hash(&[differing.expose()])
     }
 
     /// The record for the real blob `real`, made from the agent's `view`.
@@ -52,12 +52,12 @@ impl Masker {
     /// Masks text of the agent's by rules and known values alone. The view's own function also masks the weak values
     /// of the path, which in a file of guesses would point out the right one.
     pub fn remask(&self, path: &Path, content: Vec<u8>) -> Vec<u8> {
-        if self.sanitizer.verdict(path, false).unscanned.is_some() { content } else { self.mask(path, content) }
+        if self.masker.protected.verdict(path, false).unscanned.is_some() { content } else { self.mask(path, content) }
     }
 
     pub fn mask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
-        if self.sanitizer.masks {
-            redact::apply(&self.sanitizer.engine().scan(path, &content), &mut content);
+        if self.masker.masks {
+            detect::apply(&self.masker.known.engine().scan(path, &content), &mut content);
         }
         content
     }

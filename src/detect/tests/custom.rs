@@ -1,7 +1,7 @@
 //! The user's rules, exceptions and gitleaks file.
 
 use super::*;
-use crate::redact::{CustomRule, LazyRegex, gitleaks};
+use crate::detect::{CustomRule, LazyRegex, gitleaks};
 
 fn with_rule(regex: &str, trusted: bool) -> Engine {
     Engine::new([7; 32], &[CustomRule::new("own", LazyRegex::new(regex).unwrap(), trusted)], &[])

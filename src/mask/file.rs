@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::blocks::{self, BLOCK, Forecast, Hashes};
 use super::pass::{self, Pass, Scanned};
 use super::pin::Pinned;
-use super::{Sanitizer, overlay};
+use super::{Masker, overlay};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
-use crate::redact::{Engine, Scanner, Span};
+use crate::detect::{Engine, Scanner, Span};
 use crate::store::Exact;
 
 /// Not a failure: the call would take long, so it has done nothing and is to be made again with patience.
@@ -35,7 +35,7 @@ thread_local! {
 /// An open file and the name by which it was reached.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {
-    pub sanitizer: &'a Sanitizer,
+    pub masker: &'a Masker,
     pub path: &'a Path,
     pub file: &'a File,
     /// False where content is served as it is.
@@ -87,7 +87,7 @@ pub(crate) struct Masking {
 impl Masking {
     /// The state of a file that the agent has just created.
     pub fn created(subject: &Subject, stat: &Stat) -> Io<Self> {
-        let engine = subject.scanned.then(|| subject.sanitizer.current_engine()).transpose()?;
+        let engine = subject.scanned.then(|| subject.masker.known.current_engine()).transpose()?;
         Ok(Self {
             basis: if subject.scanned { Basis::Written(Hashes::default()) } else { Basis::Unscanned },
             stamp: stat.stamp(),
@@ -156,22 +156,17 @@ impl Masking {
     }
 
     /// Whether the file is known, without reading it, to have no masked span.
-    pub fn is_clean(&self, sanitizer: &Sanitizer, stat: &Stat) -> bool {
-        self.describes(stat) && self.spans.is_empty() && !self.resumed && self.is_by_current_rules(sanitizer)
+    pub fn is_clean(&self, masker: &Masker, stat: &Stat) -> bool {
+        self.describes(stat) && self.spans.is_empty() && !self.resumed && self.is_by_current_rules(masker)
     }
 
-    fn is_by_current_rules(&self, sanitizer: &Sanitizer) -> bool {
-        self.basis.hashes().is_some()
-            && self.engine.as_ref().is_some_and(|engine| Arc::ptr_eq(engine, &sanitizer.engine.read()))
+    fn is_by_current_rules(&self, masker: &Masker) -> bool {
+        self.basis.hashes().is_some() && self.engine.as_ref().is_some_and(|engine| masker.known.is_latest(engine))
     }
 
     /// Whether the spans were made by today's rules.
     fn suits(&self, subject: &Subject) -> bool {
-        if subject.scanned {
-            self.is_by_current_rules(subject.sanitizer)
-        } else {
-            matches!(self.basis, Basis::Unscanned)
-        }
+        if subject.scanned { self.is_by_current_rules(subject.masker) } else { matches!(self.basis, Basis::Unscanned) }
     }
 
     /// What filling `range` with `data`, or with zeros, will do. `None` if another process has changed what stays.
@@ -196,7 +191,7 @@ impl Masking {
     /// Makes the spans true of the file as `stat` describes it.
     pub fn refresh(&mut self, subject: &Subject, stat: &Stat) -> Io<()> {
         if subject.scanned {
-            subject.sanitizer.current_engine()?;
+            subject.masker.known.current_engine()?;
         }
         if self.is_true(subject, stat) { Ok(()) } else { self.scan(subject, false, 0..0).map(drop) }
     }
@@ -236,8 +231,8 @@ impl Masking {
             *self = Self { basis: Basis::Unscanned, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
             return backing::read_range(subject.file, wanted);
         }
-        let sanitizer = subject.sanitizer;
-        let engine = sanitizer.current_engine()?;
+        let masker = subject.masker;
+        let engine = masker.known.current_engine()?;
         let whole_blocks = self.resumable_blocks(subject, &stat, &wanted)?;
         let from = (whole_blocks.unwrap_or(0) * BLOCK) as u64;
         if !subject.patient && stat.size - from > QUICK {
@@ -249,14 +244,14 @@ impl Masking {
         }
         let mut pass = match (whole_blocks, &self.basis, self.resume.take()) {
             (Some(count), Basis::Blocks(blocks), Some(scanners)) => {
-                Pass::plain(sanitizer, scanners.0, (0..count as u64).map(|block| blocks.get(block)).collect())
+                Pass::plain(masker, scanners.0, (0..count as u64).map(|block| blocks.get(block)).collect())
             }
-            _ => Pass::new(sanitizer, &engine, subject.path, Some(&stat), locked)?,
+            _ => Pass::new(masker, &engine, subject.path, Some(&stat), locked)?,
         };
         self.basis = Basis::Unknown;
 
         let (mut captured, mut resume) = (Vec::new(), None);
-        let checkpoint = (stat.size >= RESUMABLE && !sanitizer.is_recorded(subject.path, stat.id))
+        let checkpoint = (stat.size >= RESUMABLE && !masker.is_recorded(subject.path, stat.id))
             .then_some(stat.size - stat.size % BLOCK as u64);
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
             each_chunk(subject.file, range, |offset, chunk| {
@@ -275,7 +270,7 @@ impl Masking {
         if !locked
             && !had_values
             && Stat::of(subject.file)?.stamp() != stat.stamp()
-            && sanitizer.gained_values(subject.path, stat.id)?
+            && masker.gained_values(subject.path, stat.id)?
         {
             // Another mount began to edit the file during the pass, and may have taken a value's context away.
             return self.scan(subject, locked, wanted);
@@ -305,7 +300,7 @@ impl Masking {
         if !self.suits(subject)
             || stat.size < scanned
             || !wanted.is_empty()
-            || subject.sanitizer.is_recorded(subject.path, stat.id)
+            || subject.masker.is_recorded(subject.path, stat.id)
         {
             return Ok(None);
         }
@@ -329,8 +324,7 @@ impl Masking {
         let length = (end.next_multiple_of(BLOCK as u64).min(self.stamp.size) - first) as usize;
         let bytes = room(buffer, length);
         let same = backing::read_at(subject.file, bytes, first)? == length
-            && hashes
-                .agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|block| blocks::hash(subject.sanitizer, block)));
+            && hashes.agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|block| blocks::hash(subject.masker, block)));
         Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
     }
 
@@ -360,15 +354,15 @@ impl Masking {
 
     /// Records which findings in a file that the agent has written are its own, so that they stay readable.
     pub fn settle(&mut self, subject: &Subject) -> Io<()> {
-        let (sanitizer, stat) = (subject.sanitizer, Stat::of(subject.file)?);
-        let has_values = !self.spans.is_empty() || sanitizer.has_values(subject.path, stat.id);
+        let (masker, stat) = (subject.masker, Stat::of(subject.file)?);
+        let has_values = !self.spans.is_empty() || masker.has_values(subject.path, stat.id);
         let Some(engine) = self.engine.clone().filter(|_| self.is_written() && self.stamp == stat.stamp()) else {
             return Ok(());
         };
-        if !sanitizer.trusts_writer || stat.nlink == 0 || (stat.size > SETTLED && !has_values) {
+        if masker.role == crate::role::Role::Task || stat.nlink == 0 || (stat.size > SETTLED && !has_values) {
             return Ok(());
         }
-        let mut pass = Pass::plain(sanitizer, vec![engine.scanner(subject.path)], Vec::new());
+        let mut pass = Pass::plain(masker, vec![engine.scanner(subject.path)], Vec::new());
         each_chunk(subject.file, 0..stat.size, |_, chunk| pass.feed(chunk))?;
         let Scanned { spans: mut own, blocks, digest } = pass.finish();
         if !self.basis.hashes().is_some_and(|hashes| hashes.agree(0, blocks.iter().copied())) {
@@ -383,7 +377,7 @@ impl Masking {
         });
 
         if has_values || !own.is_empty() {
-            let _lock = sanitizer.store.edit_lock()?;
+            let _lock = masker.store.edit_lock()?;
             if Stat::of(subject.file)?.stamp() != self.stamp {
                 return Ok(());
             }
@@ -393,7 +387,7 @@ impl Masking {
                 Vec::new()
             };
             let exact = Exact { digest, masked, own: own.iter().map(|span| (span.start, span.end())).collect() };
-            sanitizer.store.update(|contents, batch| {
+            masker.store.update(|contents, batch| {
                 let mut record = contents.files.get(&subject.path.into()).cloned().unwrap_or_default();
                 record.own = own
                     .iter()

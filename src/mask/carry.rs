@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::Sanitizer;
+use super::Masker;
 use crate::backing::Io;
 use crate::store::{self, Batch, Contents, Inode, Key, Record};
 
-impl Sanitizer {
+impl Masker {
     /// Gives the file at `from` the rights of `to`, which it is about to replace. Returns its record as it was.
     pub fn share_rights(&self, from: &Path, to: &Path) -> Io<Record> {
         let lent = self.lent_to(to);

@@ -64,7 +64,7 @@ impl Masking {
         let change = self.forecast(subject, splice.offset..end, Some(&splice.real))?;
         let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
         let holder =
-            subject.sanitizer.store.cached().record(subject.path, stat.id.into()).and_then(|record| record.holder);
+            subject.masker.store.cached().record(subject.path, stat.id.into()).and_then(|record| record.holder);
         let newcomer = !splice.restored.is_empty() && holder.is_none_or(|(inode, _)| inode != Inode::from(stat.id));
         let mut stat = *stat;
         if newcomer && stat.nlink > 1 {
@@ -147,7 +147,7 @@ impl Masking {
             let is_masked = |start, length| {
                 is_placed(if changed.contains(&start) { &restored } else { &pinned.placed }, start, length)
             };
-            let occurrences = rights.occurrences(&subject.sanitizer.store, &real, window.start, starts.clone());
+            let occurrences = rights.occurrences(&subject.masker.store, &real, window.start, starts.clone());
             marks = remarked(&pinned.marks, &starts, marks_of(occurrences, is_masked));
         }
         Ok(Splice { offset: changed.start, old, real: real[place].to_vec(), dropped, restored, marks })
@@ -222,7 +222,7 @@ impl Masking {
             let starts = edge.saturating_sub(reach)..edge.saturating_add(reach);
             let from = starts.start.saturating_sub(reach);
             let real = backing::read_range(subject.file, from..starts.end.saturating_add(reach))?;
-            let occurrences = pinned.rights.occurrences(&subject.sanitizer.store, &real, from, starts.clone());
+            let occurrences = pinned.rights.occurrences(&subject.masker.store, &real, from, starts.clone());
             pinned.marks = remarked(
                 &pinned.marks,
                 &starts,

@@ -5,7 +5,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::redact::{CustomRule, LazyRegex, Span, Stream, dotenv};
+use crate::detect::{CustomRule, LazyRegex, Span, Stream, dotenv};
 use crate::secret::Secret;
 
 const KNOWN: &str = "{b62:24}";
@@ -167,7 +167,7 @@ fn short_numbers_get_different_placeholders() {
 
 #[test]
 fn placeholders_are_recognised_and_the_word_is_not() {
-    let count = |text: &[u8]| crate::redact::placeholders(text).count();
+    let count = |text: &[u8]| crate::detect::placeholders(text).count();
     for len in 8..80 {
         let text = expand(&format!("password: {{lower:{len}}}\nREDACTED [REDACTED] REDACTED_VALUE XX8\n"));
         assert_eq!((count(text.as_bytes()), count(masked(&engine(), "a.yml", &text).as_bytes())), (0, 1), "{len}");

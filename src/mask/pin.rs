@@ -58,13 +58,13 @@ impl Masking {
     /// Gets ready for a change. If the file has or may get masked spans, its values are then in the store, and the
     /// lock is held.
     pub(super) fn prepare(&mut self, subject: &Subject) -> Io<(Stat, Option<Lock>)> {
-        let (sanitizer, stat) = (subject.sanitizer, self.refresh_exactly(subject, false)?);
+        let (masker, stat) = (subject.masker, self.refresh_exactly(subject, false)?);
         let delicate =
-            !self.spans.is_empty() || sanitizer.has_rights(subject.path) || sanitizer.has_values(subject.path, stat.id);
+            !self.spans.is_empty() || masker.has_rights(subject.path) || masker.has_values(subject.path, stat.id);
         if !subject.scanned || !delicate {
             return Ok((stat, None));
         }
-        let lock = sanitizer.store.edit_lock()?;
+        let lock = masker.store.edit_lock()?;
         let stat = self.refresh_exactly(subject, true)?;
         self.pin(subject, &stat)?;
         Ok((stat, Some(lock)))
@@ -76,12 +76,12 @@ impl Masking {
     }
 
     pub(super) fn pin(&mut self, subject: &Subject, stat: &Stat) -> Io<&mut Pinned> {
-        let store = &subject.sanitizer.store;
+        let store = &subject.masker.store;
         let contents = store.current()?;
         let stored = contents.record(subject.path, stat.id.into()).map(|record| record.rights).unwrap_or_default();
         let mut values = contents.resolve(&stored);
         drop(contents);
-        let lent = subject.sanitizer.lent_to(subject.path);
+        let lent = subject.masker.lent_to(subject.path);
         let earlier = match self.pinned.take() {
             Some(pinned)
                 if pinned.stored == stored && lent.iter().all(|value| pinned.rights.get(value.id).is_some()) =>
@@ -119,7 +119,7 @@ impl Masking {
         stored: &[Arc<Value>],
         texts: &mut Vec<(u64, Vec<u8>)>,
     ) -> Io<Vec<(u64, Arc<Value>)>> {
-        let store = &subject.sanitizer.store;
+        let store = &subject.masker.store;
         let known: FxHashMap<(&[u8], &[u8]), &Arc<Value>> =
             stored.iter().map(|value| ((&*value.placeholder, value.secret.expose()), value)).collect();
         let whole = stat.size <= WHOLE_TEXT;
@@ -211,7 +211,7 @@ impl Pinned {
             }
             rights
         };
-        self.stored = subject.sanitizer.store.update(update)?;
+        self.stored = subject.masker.store.update(update)?;
         Ok(())
     }
 }

@@ -1,12 +1,12 @@
 //! Token formats, key blocks and where they run.
 
 use super::*;
-use crate::redact::Kind;
-use crate::redact::catalog::RULES;
-use crate::redact::kind::Syntax;
+use crate::detect::Kind;
+use crate::detect::catalog::RULES;
+use crate::detect::kind::Syntax;
 
 /// Whether the rule itself finds something in `text`.
-fn matches(rule: &crate::redact::catalog::Rule, text: &str) -> bool {
+fn matches(rule: &crate::detect::catalog::Rule, text: &str) -> bool {
     let fold = |text: &str| if rule.any_case { text.to_lowercase() } else { text.to_owned() };
     rule.starts.iter().any(|start| {
         fold(text).match_indices(&fold(start)).map(|(at, _)| at..at + start.len()).any(|literal| {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::Sanitizer;
+use super::Masker;
 use super::blocks::{self, BLOCK};
 use super::rights::{self, Finder, Occurrence, Rights, SHORTEST};
 use crate::backing::{Io, Stat};
-use crate::redact::{self, Engine, Scanner, Span};
+use crate::detect::{self, Engine, Scanner, Span};
 use crate::store::{Lock, Mark, Record, Value};
 
 /// A write that is cut short ends at a multiple of this.
@@ -20,7 +20,7 @@ pub(super) const SECTOR: u64 = 512;
 
 /// A weak span over `range`, for bytes that no one rule covers.
 pub(super) fn filler(range: Range<u64>, rule: Arc<str>) -> Span {
-    let placeholder = redact::weak_placeholder((range.end - range.start) as usize, range.start);
+    let placeholder = detect::weak_placeholder((range.end - range.start) as usize, range.start);
     Span { start: range.start, placeholder, rule, strong: false }
 }
 
@@ -39,7 +39,7 @@ struct Stored {
 }
 
 pub(super) struct Pass<'a> {
-    sanitizer: &'a Sanitizer,
+    masker: &'a Masker,
     scanners: Vec<Scanner>,
     stored: Option<Stored>,
     blocks: Vec<u64>,
@@ -49,18 +49,18 @@ pub(super) struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     /// A pass that applies the rules and nothing else.
-    pub fn plain(sanitizer: &'a Sanitizer, scanners: Vec<Scanner>, blocks: Vec<u64>) -> Self {
-        Self { sanitizer, scanners, stored: None, length: (blocks.len() * BLOCK) as u64, blocks, _lock: None }
+    pub fn plain(masker: &'a Masker, scanners: Vec<Scanner>, blocks: Vec<u64>) -> Self {
+        Self { masker, scanners, stored: None, length: (blocks.len() * BLOCK) as u64, blocks, _lock: None }
     }
 
     /// A pass over the file `stat` at `path`, or over a content that is in no file.
     /// `locked` tells that the caller holds the store's edit lock.
-    pub fn new(sanitizer: &'a Sanitizer, engine: &Engine, path: &Path, stat: Option<&Stat>, locked: bool) -> Io<Self> {
-        let twins = stat.map(|stat| sanitizer.protected.twins(path, stat)).unwrap_or_default();
+    pub fn new(masker: &'a Masker, engine: &Engine, path: &Path, stat: Option<&Stat>, locked: bool) -> Io<Self> {
+        let twins = stat.map(|stat| masker.protected.twins(path, stat)).unwrap_or_default();
         let scanners = [path].into_iter().chain(twins.iter().map(AsRef::as_ref)).map(|name| engine.scanner(name));
-        let mut pass = Self::plain(sanitizer, scanners.collect(), Vec::new());
+        let mut pass = Self::plain(masker, scanners.collect(), Vec::new());
 
-        let store = &sanitizer.store;
+        let store = &masker.store;
         let look_up = |contents: &crate::store::Contents| {
             let record = match stat {
                 Some(stat) => contents.record(path, stat.id.into()),
@@ -97,10 +97,10 @@ impl<'a> Pass<'a> {
 
     /// Every piece but the last is a whole number of blocks.
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.sanitizer, block)));
+        self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.masker, block)));
         self.scanners.iter_mut().for_each(|scanner| scanner.feed(bytes));
         if let Some(stored) = self.stored.as_mut().filter(|stored| !stored.record.rights.is_empty()) {
-            stored.finder.feed(&self.sanitizer.store, bytes);
+            stored.finder.feed(&self.masker.store, bytes);
             for (start, value, seen) in &mut stored.torn {
                 let clip = |at: u64| (at.saturating_sub(self.length) as usize).min(bytes.len());
                 seen.extend_from_slice(&bytes[clip(*start)..clip(*start + value.placeholder.len() as u64)]);
@@ -130,7 +130,7 @@ impl<'a> Pass<'a> {
         } else {
             let own: FxHashSet<u64> = record.own.iter().copied().collect();
             found.retain(|span| !(may_be_own(span) && own.contains(&xxh3_64(&span.placeholder))));
-            let occurrences = to_mask(finder.finish(&self.sanitizer.store), &record.marks);
+            let occurrences = to_mask(finder.finish(&self.masker.store), &record.marks);
             kept.extend(occurrences.iter().map(|found| (rights::span(found.start, &found.value), found.value.id)));
             let fragments = torn.iter().flat_map(|(start, value, seen)| fragments(*start, value, seen, self.length));
             kept.extend(fragments.map(|span| (span, 0)));
@@ -142,7 +142,7 @@ impl<'a> Pass<'a> {
 /// Whether a finding is exempt wherever in its file the agent's own value moves to. A weak one is not: a file of
 /// guesses would unmask the password that the user later adds.
 pub(super) fn may_be_own(span: &Span) -> bool {
-    span.strong && &*span.rule != redact::KNOWN_RULE
+    span.strong && &*span.rule != detect::KNOWN_RULE
 }
 
 /// The occurrences to mask: all but those that the agent is known to have been shown, such as its own guesses.
@@ -222,7 +222,7 @@ fn joined(found: Vec<Span>, kept: Vec<(Span, u64)>, exact: bool) -> Vec<Span> {
                 // Only very short placeholders can run out.
                 Entry::Occupied(_) if attempt - span.start > 1000 => {}
                 Entry::Occupied(_) => {
-                    span.placeholder = redact::weak_placeholder(span.placeholder.len(), attempt);
+                    span.placeholder = detect::weak_placeholder(span.placeholder.len(), attempt);
                     continue;
                 }
             }

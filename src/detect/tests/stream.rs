@@ -1,7 +1,7 @@
 //! Output, masked as it arrives.
 
 use super::*;
-use crate::redact::Stream;
+use crate::detect::Stream;
 use crate::secret::Secret;
 
 /// What is out after each write and a pause, then after the end; and the number of alerts.

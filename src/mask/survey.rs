@@ -10,8 +10,8 @@ use rustix::fs::FileType;
 
 use super::protected::{Protected, is_reserved};
 use crate::backing::{self, DirEntry, Io, Stat};
+use crate::detect::Kind;
 use crate::policy::paths::{Cover, Verdict};
-use crate::redact::Kind;
 use crate::secret::Secret;
 
 const MAX_THREADS: usize = 4;
@@ -89,7 +89,7 @@ impl Protected {
         }
 
         let mut found = found.into_inner();
-        found.paths.retain(|(path, _)| path.parent().is_none_or(|dir| self.by_path(dir, true).cover != Cover::Hidden));
+        found.paths.retain(|(path, _)| path.parent().is_none_or(|dir| self.verdict(dir, true).cover != Cover::Hidden));
         found.paths.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.cover.cmp(&a.1.cover)));
         found.paths.dedup_by(|a, b| a.0 == b.0);
         found
@@ -111,7 +111,7 @@ impl Protected {
         let mut below = Vec::new();
         for entry in entries {
             let (path, is_dir) = (dir.join(&entry.name), entry.kind == FileType::Directory);
-            let verdict = self.by_path(&path, is_dir);
+            let verdict = self.verdict(&path, is_dir);
             let of_note = verdict.cover != Cover::Visible
                 || verdict.read_only.is_some()
                 || matches!(entry.kind, FileType::Symlink | FileType::Directory);
@@ -126,7 +126,7 @@ impl Protected {
     }
 
     fn examine(&self, path: &Path, stat: &Stat, found: &Mutex<Found>) {
-        let verdict = self.of(path, stat);
+        let verdict = self.verdict_of(path, stat);
         let values = self.note(path, stat, &verdict);
         if verdict.cover != Cover::Visible {
             let mut found = found.lock();

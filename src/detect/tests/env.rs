@@ -1,7 +1,7 @@
 //! The dotenv lexer and `env_files = "keys"`.
 
 use super::*;
-use crate::redact::{dotenv, is_env_file};
+use crate::detect::{dotenv, is_env_file};
 
 fn keys_view(text: &[u8]) -> Vec<u8> {
     let mut scanner = engine().env_scanner(Path::new(".env"));

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Sanitizer, Subject};
+use super::{Masker, Subject};
 use crate::backing::{self, Io};
 
 pub(super) const BLOCK: usize = 16 << 10;
@@ -15,11 +15,11 @@ pub(super) const BLOCK: usize = 16 << 10;
 const HOLE: u64 = 0;
 
 /// Zeros at a block's end are left out, so that extending a file changes no hash.
-pub(super) fn hash(sanitizer: &Sanitizer, block: &[u8]) -> u64 {
+pub(super) fn hash(masker: &Masker, block: &[u8]) -> u64 {
     const STRIDE: usize = 64;
     let zeros = block.rchunks_exact(STRIDE).take_while(|run| **run == [0; STRIDE]).count() * STRIDE;
     match block[..block.len() - zeros].iter().rposition(|&byte| byte != 0) {
-        Some(last) => xxh3_64_with_seed(&block[..=last], xxh3_64(&sanitizer.store.key())),
+        Some(last) => xxh3_64_with_seed(&block[..=last], xxh3_64(&masker.store.key())),
         None => HOLE,
     }
 }
@@ -92,13 +92,13 @@ impl Hashes {
             let new = data.map(|data| &data[(from - range.start) as usize..(to - range.start) as usize]);
             let is_hole = self.get(block) == HOLE;
             if to - from == size || (is_hole && from == start) {
-                hashes.extend(new.map(|new| (block, hash(subject.sanitizer, new))));
+                hashes.extend(new.map(|new| (block, hash(subject.masker, new))));
                 continue;
             }
             let mut bytes = vec![0; BLOCK];
             if !is_hole {
                 let count = backing::read_at(subject.file, &mut bytes, start)?;
-                if hash(subject.sanitizer, &bytes[..count]) != self.get(block) {
+                if hash(subject.masker, &bytes[..count]) != self.get(block) {
                     return Ok(None);
                 }
             }
@@ -107,7 +107,7 @@ impl Hashes {
                 Some(new) => place.copy_from_slice(new),
                 None => place.fill(0),
             }
-            hashes.push((block, hash(subject.sanitizer, &bytes)));
+            hashes.push((block, hash(subject.masker, &bytes)));
         }
         Ok(Some(Forecast { touched, hashes }))
     }

@@ -10,10 +10,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::FileType;
 
 use crate::backing::{self, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
+use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::policy::paths::{Cover, Paths, Rule, Verdict};
 use crate::project::Project;
-use crate::redact::Engine;
 use crate::secret::Secret;
 use crate::text::shown;
 
@@ -48,7 +48,7 @@ struct Followed {
 
 pub(crate) struct Protected {
     pub(super) tree: Tree,
-    pub(super) paths: Paths,
+    pub paths: Paths,
     root: PathBuf,
     rules: Engine,
     followed: RwLock<Followed>,
@@ -67,7 +67,7 @@ impl Protected {
     }
 
     /// The verdict for whatever is or will be at `path`.
-    pub fn by_path(&self, path: &Path, is_dir: bool) -> Verdict {
+    pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
         static OWN: LazyLock<Arc<Rule>> =
             LazyLock::new(|| Arc::new(Rule { pattern: format!("*{OWN_SUFFIX}"), source: "built in".into() }));
         if path.as_os_str().as_bytes().ends_with(OWN_SUFFIX.as_bytes()) {
@@ -88,10 +88,10 @@ impl Protected {
     }
 
     /// The verdict for the file `stat` at `path`. The strictest of its names wins.
-    pub fn of(&self, path: &Path, stat: &Stat) -> Verdict {
-        let mut verdict = self.by_path(path, stat.is_dir());
+    pub fn verdict_of(&self, path: &Path, stat: &Stat) -> Verdict {
+        let mut verdict = self.verdict(path, stat.is_dir());
         if stat.kind() == FileType::Symlink && verdict.cover != Cover::Hidden && self.may_lead_to_dir(path, &verdict) {
-            verdict = self.by_path(path, true);
+            verdict = self.verdict(path, true);
         }
         let followed = self.followed.read();
         if stat.nlink > 1
@@ -117,7 +117,7 @@ impl Protected {
 
     /// A link named `.env` may be a virtualenv, and one named like a hidden directory stands for it.
     fn may_lead_to_dir(&self, path: &Path, as_file: &Verdict) -> bool {
-        self.by_path(path, true).cover != as_file.cover && self.root.join(path).is_dir()
+        self.verdict(path, true).cover != as_file.cover && self.root.join(path).is_dir()
     }
 
     /// Remembers a file that its name protects, and returns its strong values if it is new or has changed.
@@ -165,7 +165,7 @@ impl Protected {
         let mut place = link;
         if let Ok(inside) = target.strip_prefix(&self.root) {
             // A link in a hidden directory may lead back up, or be a mere shortcut to ordinary files.
-            let by_own_name = link.parent().is_none_or(|dir| self.by_path(dir, true).cover != Cover::Hidden);
+            let by_own_name = link.parent().is_none_or(|dir| self.verdict(dir, true).cover != Cover::Hidden);
             if link.starts_with(inside) || verdict.cover == Cover::Visible || (stat.is_dir() && !by_own_name) {
                 return Vec::new();
             }
@@ -190,7 +190,7 @@ impl Protected {
         let paths: Vec<PathBuf> = self.followed.read().files.values().map(|marked| marked.path.clone()).collect();
         let again = |path: &PathBuf| {
             let stat = backing::present(self.tree.stat(path)).ok()??;
-            Some(self.note(path, &stat, &self.of(path, &stat)))
+            Some(self.note(path, &stat, &self.verdict_of(path, &stat)))
         };
         paths.iter().filter_map(again).flatten().collect()
     }
