@@ -2,8 +2,8 @@
 
 mod audit;
 mod backing;
+mod channel;
 mod cli;
-mod commands;
 mod detect;
 mod error;
 mod explain;
@@ -15,6 +15,7 @@ mod net;
 mod policy;
 mod programs;
 mod project;
+mod pump;
 mod review;
 mod role;
 mod sandbox;

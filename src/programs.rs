@@ -1,4 +1,6 @@
-//! Where veilfs looks for the programs that it runs outside the sandbox.
+//! Decides where veilfs looks for the programs that it runs outside the sandbox, such as git.
+//!
+//! The user's `PATH` may name directories in the project, where an agent could put a program of the same name.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -18,7 +20,7 @@ impl TrustedPath {
         Self(dirs.filter(|dir| dir.is_absolute() && !in_project(dir)).filter_map(|it| it.canonicalize().ok()).collect())
     }
 
-    /// The value for a child's `PATH` variable.
+    /// Returns the value for a child's `PATH` variable.
     pub fn variable(&self) -> OsString {
         std::env::join_paths(&self.0).unwrap_or_else(|_| "/usr/bin:/bin".into())
     }

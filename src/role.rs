@@ -1,4 +1,4 @@
-//! Whom a view and its sandbox serve.
+//! Says whether a view and its sandbox serve an agent or a task.
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Role {

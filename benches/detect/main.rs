@@ -2,7 +2,7 @@
 //!
 //! `cargo bench --bench detect -- [DIR…] [EXAMPLES.jsonl…] [--list]`
 
-// The engine is private to the crate, and depends on nothing else in it.
+// The engine is private to the crate, so its source files are compiled into this benchmark directly.
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/detect/mod.rs"]
 mod detect;
@@ -26,7 +26,7 @@ use secret::Secret;
 
 const GIB: usize = 1 << 30;
 
-/// The time that this thread has run, which others' load does not add to.
+/// Returns the CPU time of this thread, which the load of other processes does not add to.
 fn cpu_seconds() -> f64 {
     // Yielding brings the kernel's count up to date.
     std::thread::yield_now();
@@ -34,7 +34,7 @@ fn cpu_seconds() -> f64 {
     counts.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
 }
 
-/// Gigabytes a second, in the best of `runs`.
+/// Returns the speed of the fastest of `runs` runs, in gigabytes a second.
 fn speed(bytes: usize, runs: usize, mut work: impl FnMut()) -> f64 {
     let mut timed = || {
         let start = cpu_seconds();

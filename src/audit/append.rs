@@ -1,7 +1,7 @@
-//! Appends lines to a log that other processes append to as well, and rotates it.
+//! Appends lines to the log and rotates it, while other processes may be doing the same.
 //!
-//! Writers take turns by `flock` on the log itself. All that the next writer needs is in the files, so one that is
-//! killed at any point leaves at worst a torn line.
+//! Writers take turns by locking the log file with `flock`. Everything that the next writer needs is in the files, so a
+//! writer that is killed at any point leaves at worst one incomplete, or *torn*, line.
 
 use std::fs::{File, Permissions, TryLockError};
 use std::io::{self, Write};
@@ -12,20 +12,22 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 
 use super::chain::{self, Link, ORIGIN};
-use super::files::{Files, same_file};
+use super::files::Files;
 use super::record::{Record, ZEROS, starts_like_log};
+use crate::backing::Stat;
 
 const ROTATE_AT_BYTES: u64 = 16 << 20;
-/// A rotated file goes only when this many are newer and it is also too old, so no flood can push an event out.
+/// A rotated file is deleted only when this many are newer and it is also older than `KEEP_SECONDS`. So a flood of
+/// events cannot push a recent one out.
 const KEEP_FILES: usize = 4;
 const KEEP_SECONDS: i64 = 30 * 24 * 3600;
-/// Several times the longest line.
+/// How much of a file's end is read to find its last hash. It is several times the longest line.
 const TAIL_BYTES: u64 = 64 << 10;
 
 pub(super) struct Appender {
     files: Files,
     file: File,
-    /// The size of `file` and its last hash, as this process left them.
+    /// The size of `file` and its last hash, just after this process last wrote to it.
     left: Option<(u64, Link)>,
     pub rotate_at: u64,
 }
@@ -37,7 +39,8 @@ impl Appender {
         Ok(Self { files, file, left: None, rotate_at: ROTATE_AT_BYTES })
     }
 
-    /// Writes all of `records` or none. A writer that was stopped in its turn is waited for only until `patience` ends.
+    /// Writes either all of `records` or none. If another writer holds the lock for longer than `patience`, as it does
+    /// when it has been stopped, this fails.
     pub fn append(&mut self, records: &[Record<'_>], patience: Duration) -> io::Result<()> {
         let deadline = Instant::now() + patience;
         loop {
@@ -67,16 +70,17 @@ impl Appender {
         }
     }
 
-    /// False if the open file is no longer the one to write to.
+    /// Appends while the lock is held. Returns false, with nothing written, if the open file is no longer the current
+    /// one and must be opened again.
     fn append_in_turn(&mut self, records: &[Record<'_>]) -> io::Result<bool> {
-        let stat = rustix::fs::fstat(&self.file)?;
+        let stat = Stat::of(&self.file)?;
         match self.files.stat(None) {
-            Ok(named) if same_file(&named, &stat) => {}
+            Ok(named) if named.id == stat.id => {}
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
             _ => return Ok(false),
         }
-        let size = stat.st_size as u64;
-        // A log that cannot be rotated is better long than silent.
+        let size = stat.size;
+        // If rotation fails, the file goes on growing, which is better than losing events.
         if size >= self.rotate_at && self.rotate().is_ok() {
             return Ok(false);
         }
@@ -90,7 +94,8 @@ impl Appender {
                     text.push(b'\n');
                 }
                 match (left, last_hash(&tail)) {
-                    // Lines were cut off. To follow on from the lost ones makes the check show it.
+                    // The file has shrunk, so someone has cut lines off. Continuing the chain from the lost lines makes
+                    // `veilfs audit --check` report a break.
                     (Some((left, hash)), found) if left > size => (hash, found.is_none()),
                     (_, Some(hash)) => (hash, false),
                     (_, None) => (self.last_rotated_hash()?, true),
@@ -118,7 +123,7 @@ impl Appender {
         self.files.retire(rotated.last().map_or(1, |newest| newest.saturating_add(1)))?;
         let limit = jiff::Timestamp::now().as_second() - KEEP_SECONDS;
         for &number in &rotated[..(rotated.len() + 1).saturating_sub(KEEP_FILES)] {
-            let expired = self.files.stat(Some(number)).is_ok_and(|stat| stat.st_mtime < limit);
+            let expired = self.files.stat(Some(number)).is_ok_and(|stat| stat.mtime.tv_sec < limit);
             if !expired || self.files.remove(number).is_err() {
                 break;
             }
@@ -134,7 +139,7 @@ fn open_current(files: &Files) -> io::Result<File> {
     if !starts_like_log(&start[..length]) {
         return Err(io::Error::other("the file holds something else; name another with --audit-log"));
     }
-    // Only the owner may do this, and a log that belongs to another user is theirs to guard.
+    // This fails if the log belongs to another user, and then its mode is that user's concern.
     let _ = file.set_permissions(Permissions::from_mode(0o600));
     Ok(file)
 }

@@ -1,8 +1,8 @@
-//! Finds out who made a request, without ever waiting on the request itself.
+//! Finds the process id and the command line of the process that made a request.
 //!
-//! Reading `/proc/PID/cmdline` takes the process's mmap lock and may fault in its pages. Either can wait for the FUSE
-//! request that is being logged, so a helper thread reads it and the request waits only so long. `/proc/PID/status`
-//! takes no such lock.
+//! Reading `/proc/PID/cmdline` takes the process's memory lock and may load its pages from a file. Either can wait for
+//! the very FUSE request that is being logged, which would be a deadlock. So a helper thread reads it, and the request
+//! waits for the helper only for a limited time. `/proc/PID/status` takes no such lock and is read directly.
 
 use std::fs::File;
 use std::io::Read;
@@ -15,15 +15,16 @@ use parking_lot::Mutex;
 
 const PATIENCE: Duration = Duration::from_millis(300);
 const MAX_STUCK: usize = 16;
-/// Far more than the log keeps, so that a secret in the part that is kept is seen whole, and masked.
+/// Far more is read than the log keeps. A secret that starts in the kept part is then seen whole, and so is recognised
+/// and masked.
 const COMMAND_BYTES: u64 = 16 << 10;
 /// `Name` and `Tgid` are among the first lines.
 const STATUS_BYTES: usize = 256;
 
 pub(super) struct Caller {
-    /// The process, where a request names the thread.
+    /// The id of the process. A FUSE request names only the thread.
     pub pid: u32,
-    /// Arguments separated by NUL, or `[name]` if they cannot be read. Not yet masked.
+    /// The arguments, separated by NUL, or `[name]` if they cannot be read. They are not yet masked.
     pub command: Vec<u8>,
 }
 
@@ -97,8 +98,8 @@ fn status(dir: &Path) -> Option<(u32, Vec<u8>)> {
     Some((field(b"Tgid:\t")?.to_str().ok()?.parse().ok()?, field(b"Name:\t")?.to_vec()))
 }
 
-/// NUL-separated arguments as one line. An argument with a space gets quotes, but nothing in it is escaped: that
-/// could change a secret so that masking misses it.
+/// Joins NUL-separated arguments into one line. An argument with a space gets quotes, but nothing in it is escaped,
+/// since that could change a secret so that masking misses it.
 pub(super) fn joined(command: &[u8]) -> Vec<u8> {
     let command = command.trim_end_with(|c| c == '\0');
     if !command.contains(&0) {
@@ -111,7 +112,8 @@ pub(super) fn joined(command: &[u8]) -> Vec<u8> {
             (false, true) => b"\"",
             (false, false) => b"'",
         };
-        // `--password='a b'`, as a person would type it and as masking expects it.
+        // The quotes go around the value only, as in `--password='a b'`. That is how a person would type it, and what
+        // masking expects.
         let name = word.iter().take_while(|&&byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)).count();
         let (name, value) = word.split_at(if word.get(name) == Some(&b'=') { name + 1 } else { 0 });
         [name, quote, value, quote].concat()

@@ -1,11 +1,14 @@
-//! The hash chain. Each line ends in a hash of the hash before it and of its own text.
+//! The hash chain that shows whether the log has been altered.
+//!
+//! Each line ends in a hash of the previous line's hash and of its own text. So changing or removing a line makes the
+//! hashes from there on wrong.
 
 use super::record::Record;
 
 /// The first 128 bits of a BLAKE3 hash.
 pub(crate) type Link = [u8; 16];
 
-/// What the first line of all follows.
+/// The hash that is taken to precede the very first line.
 pub(super) const ORIGIN: Link = [0; 16];
 
 const HASH_KEY: &[u8] = br#","hash":""#;
@@ -17,8 +20,8 @@ pub(super) fn link(before: &Link, body: &[u8]) -> Link {
     link
 }
 
-/// Appends `record` to `out` as a line, and returns its hash. The line that `opens` a file also names the hash before
-/// it, so that the file can be checked once older ones are gone.
+/// Appends `record` to `out` as a line, and returns its hash. `opens` says that this is the first line of a file. Such
+/// a line also states the hash before it, so that the file can still be checked when older files are gone.
 pub(super) fn seal(record: &Record<'_>, before: &Link, opens: bool, out: &mut Vec<u8>) -> std::io::Result<Link> {
     let start = out.len();
     serde_json::to_writer(&mut *out, record)?;
@@ -36,8 +39,8 @@ fn push_field(out: &mut Vec<u8>, key: &[u8], link: &Link) {
     out.extend([key, hex::encode(link).as_bytes(), b"\""].concat());
 }
 
-/// The text that a line's hash covers, and that hash; `None` for a torn line. No name can pose as the hash, since
-/// JSON escapes the quotes in it.
+/// Splits a line into the text that its hash covers and that hash. Returns `None` for a torn line. A path in the line
+/// cannot pose as the hash field, because JSON escapes any quotes in it.
 pub(super) fn unseal(line: &[u8]) -> Option<(&[u8], Link)> {
     last_field(line.trim_ascii_end().strip_suffix(b"}")?, HASH_KEY)
 }

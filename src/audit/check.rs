@@ -1,4 +1,4 @@
-//! Follows the hash chain from the oldest line that is kept to the newest.
+//! Checks the hash chain for `veilfs audit --check`, from the oldest line that is kept to the newest.
 
 use serde::Serialize;
 
@@ -12,22 +12,22 @@ const MAX_PLACES: usize = 20;
 pub(crate) struct Check {
     pub intact: bool,
     pub events: usize,
-    /// The last line's hash. It vouches for every line before it.
+    /// The last line's hash. It depends on every line before it.
     pub head: Option<String>,
     /// Whether the oldest line follows one that is no longer there.
     pub older_events_gone: bool,
     /// Whether the hash that was asked for is in the chain.
     pub anchor_found: Option<bool>,
-    /// Events that do not follow from the one before.
+    /// The events whose hash does not follow from the event before.
     pub breaks: Places,
-    /// Lines that are no event. The chain passes over them.
+    /// The lines that hold no event. The chain skips them.
     pub torn: Places,
 }
 
 #[derive(Default, Serialize)]
 pub(crate) struct Places {
     pub count: usize,
-    /// The first few, as `file:line`.
+    /// The first few of these places, each as `file:line`.
     pub first: Vec<String>,
 }
 
@@ -41,13 +41,13 @@ impl Places {
 }
 
 impl Check {
-    /// `anchor` is a head noted earlier, which must still be there.
+    /// Checks the whole log. `anchor` is a hash that the user noted earlier, which must still be in the chain.
     pub fn of(reader: &mut Reader, anchor: Option<Link>) -> Result<Self> {
         let mut check = Self { anchor_found: anchor.map(|_| false), ..Self::default() };
         let mut head = None;
         while let Some(line) = reader.next()? {
             let Some((body, hash)) = chain::unseal(line.text) else {
-                // A listing would show an event that has no hash, so it cannot pass for a torn line.
+                // An event without a hash still shows up in listings, so it counts as a break and not as a torn line.
                 let places = if line.record()?.is_some() { &mut check.breaks } else { &mut check.torn };
                 places.add(|| line.place());
                 continue;

@@ -20,7 +20,8 @@ pub(crate) struct Filter {
 }
 
 impl Filter {
-    /// A line that counts a flood matches any path or process that it may stand for, so a flood hides nothing.
+    /// Whether `record` passes the filter. A line that sums up a flood of attempts matches any path or process that it
+    /// may stand for, so that an attempt cannot be hidden in a flood.
     pub fn matches(&self, record: &Record<'_>) -> bool {
         let process = |wanted: &String| match wanted.parse::<u32>() {
             Ok(pid) => record.pid == pid || record.pid == 0 && record.count > 1,
@@ -66,7 +67,7 @@ impl PathPattern {
     }
 }
 
-/// A moment as a user would give it: an age, a local date or time, or a time with its offset.
+/// Parses a moment as a user would give it: an age, a local date or time, or a time with its offset.
 pub(crate) fn moment(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let text = text.trim();
     if let Ok(exact) = text.parse() {

@@ -1,4 +1,7 @@
-//! The handle that the view, the sandbox and tasks record attempts with.
+//! [`Log`], the handle with which the view, the sandbox and tasks record attempts.
+//!
+//! It masks each event and writes it at once, unless it is a repeat that is only counted. If the file cannot be
+//! written, events wait in memory. A background thread writes the counted and the waiting events later.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -18,9 +21,9 @@ use crate::error::{Context, Result};
 use crate::state;
 use crate::text::{count, shown, shown_bytes};
 
-/// The most that a line keeps of a path, a rule or a command.
+/// A line keeps at most this many bytes of a path, a rule or a command.
 const FIELD_BYTES: usize = 1024;
-/// Lines kept in memory while the log cannot be written. Further attempts are only counted.
+/// At most this many lines wait in memory while the log cannot be written. Further attempts are only counted.
 const MAX_BACKLOG: usize = 4096;
 const TICK: Duration = Duration::from_millis(500);
 /// How long a request, and how long the last flush, waits for another writer's turn to end.
@@ -56,16 +59,9 @@ impl Log {
             state::create_private(dir)?;
         }
         let appender = Appender::open(&path).context(|| format!("cannot open the audit log {}", shown(&path)))?;
-        let mut run = [0; 4];
-        rustix::rand::getrandom(&mut run, rustix::rand::GetRandomFlags::empty()).context(|| "cannot name this run")?;
-        let writer = Mutex::new(Writer {
-            appender,
-            tally: Tally::default(),
-            backlog: Vec::new(),
-            counts: Counts::default(),
-            failing: false,
-            ticking: false,
-        });
+        let run = crate::backing::random::<4>().context(|| "cannot name this run")?;
+        let (tally, backlog, counts) = Default::default();
+        let writer = Mutex::new(Writer { appender, tally, backlog, counts, failing: false, ticking: false });
         let (run, engine) = (hex::encode(run), RwLock::new(engine));
         Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::new(Path::new("/proc")), writer })))
     }
@@ -75,7 +71,8 @@ impl Log {
         *self.0.engine.write() = engine;
     }
 
-    /// Logs an attempt. Call it while the process still waits for its answer: a first attempt is in the file on return.
+    /// Logs an attempt. Call this before answering the process that made it, so that its command line can still be
+    /// read. Unless the attempt is a repeat, it is in the file when this returns.
     pub fn record(&self, event: Event<'_>) {
         let attempt = self.0.describe(event);
         let writer = &mut *self.0.writer.lock();
@@ -201,7 +198,8 @@ fn tick(shared: &Weak<Shared>) {
     }
 }
 
-/// Text that is inert on a terminal, of bounded length. Mask first: a secret that is cut short is not recognised.
+/// Makes `bytes` safe to print on a terminal, and cuts it to `FIELD_BYTES`. The caller must mask first, because a
+/// secret that has been cut short is not recognised.
 fn field(bytes: &[u8]) -> String {
     let mut text = shown_bytes(bytes);
     if text.len() > FIELD_BYTES {

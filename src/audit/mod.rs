@@ -1,4 +1,9 @@
-//! The audit log: who tried to reach what. JSON Lines, hash-chained, rotated by size, and free of secret values.
+//! The audit log, which records who tried to reach what. It never holds a secret value.
+//!
+//! Each event is one line of JSON ([`record`]) that is tied to the line before it by a hash ([`chain`]). [`Log`]
+//! records events: it looks up the calling process ([`caller`]), sums up repeats ([`tally`]) and appends to the file
+//! ([`append`]). `veilfs audit` reads them back with [`Reader`], and presents them with [`report`] or checks them with
+//! [`Check`].
 
 mod append;
 mod caller;
@@ -63,11 +68,18 @@ pub(crate) struct Event<'a> {
     /// Relative to the project.
     pub path: &'a Path,
     pub rule: &'a str,
-    /// A process or thread id in the daemon's PID namespace, or 0 if there is none.
+    /// A process or thread id in this process's PID namespace, or 0 if there is none.
     pub pid: u32,
     pub uid: u32,
-    /// The command line, when `/proc/PID` is of no use: plain text, or arguments separated by NUL.
+    /// The command line, as plain text or as arguments separated by NUL. With `None`, the log looks it up in /proc.
     pub command: Option<&'a [u8]>,
+}
+
+impl<'a> Event<'a> {
+    /// Describes an attempt that did not come through the view. It has the user's own uid and no process id.
+    pub fn own(action: Action, op: &'static str, path: &'a Path, rule: &'a str, command: &'a [u8]) -> Self {
+        Self { action, op, path, rule, pid: 0, uid: rustix::process::getuid().as_raw(), command: Some(command) }
+    }
 }
 
 /// Attempts by action, repeats included.
@@ -104,7 +116,7 @@ impl Counts {
     }
 }
 
-/// "2 hidden, 1 refused", or "none".
+/// Prints the counts like "2 hidden, 1 refused", or as "none".
 impl std::fmt::Display for Counts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let seen = Action::ALL.into_iter().filter(|&action| self.of(action) > 0);

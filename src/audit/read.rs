@@ -6,15 +6,16 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{OFlags, fstat, inotify};
+use rustix::fs::{OFlags, inotify};
 use serde::Deserialize;
 
-use super::files::{Files, Part, same_file};
+use super::files::{Files, Part};
 use super::record::{Record, VERSION, starts_like_log};
+use crate::backing::Stat;
 use crate::error::{Context, Error, Result};
 use crate::text::shown;
 
-/// No writer makes a line nearly this long. A longer one is cut, and so reads as torn.
+/// No writer makes a line nearly this long. A longer one is cut off here, and then counts as torn.
 const MAX_LINE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Reader {
@@ -22,12 +23,12 @@ pub(crate) struct Reader {
     files: Files,
     /// The file being read, or last read.
     open: Option<Open>,
-    /// The newest rotated file that has been reached.
+    /// The number of the newest rotated file that the reader has opened or skipped.
     reached: u64,
-    /// Tells of changes in the log's directory, when following.
+    /// An inotify descriptor for the log's directory, if the reader is following the log.
     watch: Option<OwnedFd>,
     text: Vec<u8>,
-    /// Whether `text` has been handed out.
+    /// Whether `text` has been returned as a line, and so must be cleared before more is read.
     spent: bool,
 }
 
@@ -38,19 +39,19 @@ struct Open {
 }
 
 pub(crate) struct Line<'a> {
-    /// Without its line end.
+    /// The text of the line, without its line end.
     pub text: &'a [u8],
     file: &'a OsStr,
     number: u64,
 }
 
 impl Line<'_> {
-    /// `file:line`.
+    /// Returns where the line is, as `file:line`.
     pub fn place(&self) -> String {
         format!("{}:{}", shown(self.file), self.number)
     }
 
-    /// `None` for a line that is no event, such as one torn by a crash.
+    /// Parses the line. Returns `None` if it holds no event, as when a crash has torn it.
     pub fn record(&self) -> Result<Option<Record<'_>>> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -109,6 +110,7 @@ impl Reader {
         Ok(true)
     }
 
+    /// Reads the next line into `text`, moving on to the next file if need be. Returns whether there was a line.
     fn fill(&mut self) -> io::Result<bool> {
         if std::mem::take(&mut self.spent) {
             self.text.clear();
@@ -128,7 +130,7 @@ impl Reader {
         }
     }
 
-    /// Whether `text` now holds a whole line.
+    /// Reads on in the open file, and returns whether `text` now holds a whole line.
     fn read_line(&mut self) -> io::Result<bool> {
         let Some(Open { input, .. }) = &mut self.open else { return Ok(false) };
         input.take((MAX_LINE_BYTES - self.text.len()) as u64).read_until(b'\n', &mut self.text)?;
@@ -140,13 +142,14 @@ impl Reader {
 
     /// The file that comes after the open one.
     fn successor(&mut self) -> io::Result<Option<Open>> {
-        // Opened before the listing, so that a rotation in between puts it in the list, and nothing is passed over.
+        // The current file is opened before the directory is listed. If it is rotated in between, it shows up in the
+        // list, so no file is skipped.
         let current = self.part(None)?;
-        let mine = self.open.as_ref().map(|open| fstat(open.input.get_ref())).transpose()?;
-        let is_other = |open: &Open| {
-            !mine.zip(fstat(open.input.get_ref()).ok()).is_some_and(|(mine, theirs)| same_file(&mine, &theirs))
-        };
-        // A listing may miss a file that is rotated meanwhile and show a later one. A second is whole up to the first's end.
+        let id = |open: &Open| Stat::of(open.input.get_ref()).map(|stat| stat.id);
+        let mine = self.open.as_ref().map(id).transpose()?;
+        let is_other = |open: &Open| mine.is_none_or(|mine| id(open) != Ok(mine));
+        // A listing can miss a file that is rotated while it runs, and still show a later one. So the directory is
+        // listed twice. The second listing is sure to be complete up to the newest file of the first.
         let newest = self.files.rotated()?.pop();
         for number in self.files.rotated()? {
             if number > self.reached && Some(number) <= newest {

@@ -1,4 +1,4 @@
-//! One line of the log, as it is stored.
+//! Defines one line of the log, as it is stored.
 
 use std::borrow::Cow;
 
@@ -14,13 +14,14 @@ pub(super) const VERSION: u32 = 1;
 pub(super) const VARIOUS: &str = "*";
 
 const LINE_START: &[u8] = br#"{"v":"#;
-/// More zeros than the usual binary formats start with.
+/// A file counts as a log that was zeroed by a power cut only if it starts with this many zeros. The usual binary
+/// formats start with fewer.
 pub(super) const ZEROS: usize = 128;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record<'a> {
     pub v: u32,
-    /// The last attempt that this line counts.
+    /// The time of the last attempt that this line counts.
     #[serde(serialize_with = "milliseconds")]
     pub time: Timestamp,
     #[serde(borrow)]
@@ -48,7 +49,7 @@ pub(super) fn starts_like_log(bytes: &[u8]) -> bool {
     LINE_START.starts_with(&start) && (!start.is_empty() || bytes.iter().take(ZEROS).all(|&byte| byte == 0))
 }
 
-/// A fixed width, so that times also sort as text.
+/// Writes a time with exactly three decimals, so that times also sort correctly as text.
 fn milliseconds<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&format_args!("{time:.3}"))
 }

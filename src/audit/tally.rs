@@ -1,8 +1,9 @@
-//! Decides which attempts get a line of their own and which are counted. No attempt is ever left out of the counts.
+//! Decides which attempts get a line of their own, and which are only counted. Every attempt is counted on some line.
 //!
-//! A process's first attempt on a path is a line at once, and its repeats are counted on later lines. Lines come out
-//! of an allowance for each action, rule, user and program, so a flood costs only its own source any detail: past the
-//! allowance, the source's attempts share lines.
+//! A process's first attempt on a path is written at once. Its repeats are counted, and written later as one line.
+//! Besides that, each *source* may write only so many lines. A source is one combination of action, rule, user and
+//! program. When a source has used up its allowance, its attempts share lines, so a flood loses detail only for the
+//! source that caused it.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -19,7 +20,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const BURST_LINES: u32 = 500;
 const LINE_EVERY: Duration = Duration::from_secs(5);
-/// For each action, rule and user. Any more programs share one allowance.
+/// This many programs get an allowance of their own for each action, rule and user. Any more share one.
 const MAX_PROGRAMS: usize = 32;
 /// Bounds both the attempts and the paths that are remembered.
 const MAX_REMEMBERED: usize = 8192;
@@ -50,7 +51,7 @@ impl Tally {
         lines.extend(self.admit(attempt, now));
     }
 
-    /// The counted attempts whose pause is over, or `all` of them.
+    /// Returns lines for the counted attempts whose pause is over, or for all counted attempts if `all` is true.
     pub fn release(&mut self, now: Instant, all: bool) -> Vec<Line> {
         let due: Vec<_> = self.repeats.values_mut().filter_map(|repeats| repeats.release(now, all)).collect();
         let mut lines: Vec<_> = due.into_iter().filter_map(|line| self.admit(line, now)).collect();
@@ -66,11 +67,13 @@ impl Tally {
         self.repeats.values().chain(shared).any(|throttle| throttle.held.is_some())
     }
 
-    /// Counts an attempt while no line can be written, at the cost of its detail.
+    /// Counts an attempt while no line can be written. It is merged with the other attempts of its source, and so loses
+    /// its details.
     pub fn hold(&mut self, attempt: Line, now: Instant) {
         self.source(&attempt, now).shared.hold(attempt);
     }
 
+    /// Returns `line` if its source's allowance has room for it. Otherwise it is counted on the source's shared line.
     fn admit(&mut self, line: Line, now: Instant) -> Option<Line> {
         if self.paths.len() >= MAX_REMEMBERED {
             self.paths.clear();
@@ -93,7 +96,8 @@ impl Tally {
         programs.entry(program.to_owned()).or_insert_with(|| Source::new(now))
     }
 
-    /// Keyed, so that nobody can craft a path whose attempts pass for repeats of another's.
+    /// Hashes `fields` with a random key, so that nobody can craft a path whose attempts are taken for repeats of
+    /// another path's.
     fn key(&self, fields: impl Hash) -> u64 {
         self.keys.hash_one(fields)
     }
@@ -101,7 +105,8 @@ impl Tally {
 
 /// One program's attempts under one rule.
 struct Source {
-    /// Apart from `old_paths`, so that a loop over one file leaves room for the first attempt on another.
+    /// The allowance for paths that are tried for the first time. It is separate from `old_paths`, so that a loop over
+    /// one file leaves room for the first attempt on another.
     new_paths: Allowance,
     old_paths: Allowance,
     shared: Throttle,
@@ -118,7 +123,7 @@ impl Source {
     }
 }
 
-/// A token bucket.
+/// A token bucket that holds `BURST_LINES` lines, and gains one line every `LINE_EVERY`.
 struct Allowance {
     full_at: Instant,
 }

@@ -6,6 +6,7 @@ pub(crate) mod watch;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::Read;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -57,7 +58,7 @@ impl Tree {
         Self { root }
     }
 
-    /// Opens `path` with no symlink on the way or at the end.
+    /// Opens `path` with no symlink on the way or at the end. A file that this creates gets mode 0600.
     pub fn open(&self, path: &Path, flags: OFlags) -> Io<OwnedFd> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
@@ -68,7 +69,8 @@ impl Tree {
             let above = Self::below(self.dir(Path::new(OsStr::from_bytes(&bytes[..cut])))?);
             return above.open(Path::new(OsStr::from_bytes(&bytes[cut + 1..])), flags);
         }
-        fs::openat2(&self.root, if bytes.is_empty() { Path::new(".") } else { path }, flags, Mode::empty(), resolve)
+        let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
+        fs::openat2(&self.root, if bytes.is_empty() { Path::new(".") } else { path }, flags, mode, resolve)
     }
 
     /// A descriptor that names whatever is at `path` without opening it, so it is safe on a pipe or device.
@@ -140,6 +142,23 @@ impl Tree {
         draft.finish(name, fs::RenameFlags::empty())?;
         fs::fsync(self.open_dir(split(path)?.0)?)
     }
+}
+
+impl AsFd for Tree {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
+    }
+}
+
+/// Reads at most `limit` bytes from the start of a file, and does not wait if it is a pipe.
+///
+/// Unlike [`Tree`], this follows symlinks. It is for files that are meant to be read as any other program would read
+/// them, such as a policy that links into a dotfiles repository. Nothing that it returns is served by the view.
+pub(crate) fn read_following_links(file: &Path, limit: u64) -> std::io::Result<Vec<u8>> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let mut content = Vec::new();
+    File::from(fs::open(file, flags, Mode::empty())?).take(limit).read_to_end(&mut content)?;
+    Ok(content)
 }
 
 /// As [`Tree::replace`], for a file that is named by its whole path and whose directory exists.

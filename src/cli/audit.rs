@@ -1,14 +1,13 @@
-//! `veilfs audit`.
+//! `veilfs audit` lists, sums up or checks the events in a project's audit log.
 
-use std::io::{BufWriter, ErrorKind, StdoutLock, Write};
-use std::ops::ControlFlow;
+use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use jiff::{Timestamp, ZonedDateTime};
 
-use super::shared::{LogFlag, ProjectFlag, outside_only, print};
+use super::shared::{LogFlag, ProjectFlag, check_written, outside_only, print};
 use crate::audit::report::{Listing, Page, Summary};
 use crate::audit::{self, Action, Check, Filter, Line, Link, PathPattern, Reader, Record};
 use crate::error::{Context, Error, Result};
@@ -78,7 +77,7 @@ fn moment(text: &str) -> Result<Timestamp, &'static str> {
 }
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
-    let (log, subject) = locate(&args)?;
+    let (log, log_name) = locate(&args)?;
     if args.follow {
         log.parent().map(state::create_private).transpose()?;
     } else if !Reader::exists(&log) {
@@ -86,7 +85,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         return Err(Error::usage(match args.log.audit_log {
             Some(_) => format!("the audit log {} does not exist", shown(&log)),
             None => format!(
-                "{subject} has no audit log yet; `veilfs mount` or `veilfs run` starts one, and --project names another project"
+                "{log_name} has no audit log yet; `veilfs mount` or `veilfs run` starts one, and --project names another project"
             ),
         }));
     }
@@ -100,7 +99,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let filter = Filter { since, until, actions: action, paths: path, processes: process, run };
     let mut events = Events { reader, filter, matched: false, read_some: false, skipped_some: false };
     if let Some(file) = &args.html {
-        let mut page = Page::new(subject);
+        let mut page = Page::new(log_name);
         events.gather(|record| page.add(record))?;
         save(&page, file, &log)?;
     } else if args.summary {
@@ -116,8 +115,8 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::from(u8::from(args.exit_code && events.matched)))
 }
 
-/// The log, and what to call it. Below a project's root or in its view, it is that project's. No policy is read: a broken one must
-/// not keep anyone from the log.
+/// Returns the log's path, and a name for it in messages. Anywhere in a project or in its view, this finds that
+/// project's log. The policy is not read, so that a broken policy cannot keep anyone from the log.
 fn locate(args: &Args) -> Result<(PathBuf, String)> {
     if let Some(log) = &args.log.audit_log {
         return Ok((state::resolved(log), shown(log)));
@@ -151,12 +150,12 @@ impl Events {
     fn gather(&mut self, mut add: impl FnMut(&Record<'_>)) -> Result<()> {
         self.each(|_, record| {
             add(record);
-            Ok(ControlFlow::Continue(()))
+            Ok(true)
         })
     }
 
-    /// Visits the matching events that have been written so far.
-    fn each(&mut self, mut visit: impl FnMut(&Line<'_>, &Record<'_>) -> Result<ControlFlow<()>>) -> Result<()> {
+    /// Visits the matching events that have been written so far, until `visit` returns false.
+    fn each(&mut self, mut visit: impl FnMut(&Line<'_>, &Record<'_>) -> Result<bool>) -> Result<()> {
         let (mut skipped, mut first) = (0, None);
         while let Some(line) = self.reader.next()? {
             let record = line.record()?;
@@ -165,7 +164,7 @@ impl Events {
             match record {
                 Some(record) if self.filter.matches(&record) => {
                     self.matched = true;
-                    if visit(&line, &record)?.is_break() {
+                    if !visit(&line, &record)? {
                         break;
                     }
                 }
@@ -194,14 +193,17 @@ fn last_run(log: &Path) -> Result<Option<String>> {
 fn list(events: &mut Events, json: bool) -> Result<()> {
     let screen = rustix::termios::tcgetwinsize(std::io::stdout()).ok().map(|size| usize::from(size.ws_col));
     let mut listing = Listing::new(screen.filter(|&columns| columns > 0));
-    let mut out = Output { out: BufWriter::new(std::io::stdout().lock()), flow: ControlFlow::Continue(()) };
+    let (mut out, mut has_reader) = (BufWriter::new(std::io::stdout().lock()), true);
     loop {
-        events.each(|line, record| match json {
-            true => out.send(|out| out.write_all(line.text).and_then(|()| out.write_all(b"\n"))),
-            false => out.send(|out| out.write_all(listing.add(record).unwrap_or_default().as_bytes())),
+        events.each(|line, record| {
+            has_reader &= check_written(match json {
+                true => out.write_all(line.text).and_then(|()| out.write_all(b"\n")),
+                false => out.write_all(listing.add(record).unwrap_or_default().as_bytes()),
+            })?;
+            Ok(has_reader)
         })?;
-        let flow = out.send(|out| out.write_all(listing.take().as_bytes()).and_then(|()| out.flush()))?;
-        if flow.is_break() || !events.reader.wait()? {
+        has_reader &= check_written(out.write_all(listing.take().as_bytes()).and_then(|()| out.flush()))?;
+        if !has_reader || !events.reader.wait()? {
             break;
         }
     }
@@ -209,22 +211,6 @@ fn list(events: &mut Events, json: bool) -> Result<()> {
         tracing::info!("no matching events");
     }
     Ok(())
-}
-
-/// Buffered standard output, which says to stop once its reader, such as `head`, has gone.
-struct Output {
-    out: BufWriter<StdoutLock<'static>>,
-    flow: ControlFlow<()>,
-}
-
-impl Output {
-    fn send(&mut self, write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> Result<ControlFlow<()>> {
-        match write(&mut self.out) {
-            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => self.flow = ControlFlow::Break(()),
-            result => result.context(|| "cannot write to standard output")?,
-        }
-        Ok(self.flow)
-    }
 }
 
 fn save(page: &Page, file: &Path, log: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `veilfs completions`.
+//! `veilfs completions` prints a completion script for a shell.
 
 use std::process::ExitCode;
 

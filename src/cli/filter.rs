@@ -1,23 +1,22 @@
-//! `veilfs filter`.
+//! `veilfs filter` copies standard input to standard output and masks the secrets in it.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::event::Timespec;
 
-use super::shared::{LogFlag, PolicyFlag, open_project};
+use super::shared::{LogFlag, PolicyFlag, check_written, open_project};
 use crate::audit::{Action, Event, Log};
 use crate::detect::{Engine, Stream};
 use crate::error::{Context, Result};
 use crate::project::Project;
 use crate::text::{count, shown};
-use crate::{mask, state};
+use crate::{mask, pump, state};
 
 /// After this long with no input, an unfinished line is taken for a prompt.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-/// Later alerts go only to the log, and into a total at the end.
+/// Only this many alerts are printed. Later ones go to the log, and are counted in a total at the end.
 const MAX_PRINTED: usize = 20;
 
 #[derive(clap::Args)]
@@ -37,7 +36,7 @@ pub(super) struct Args {
 struct Alerts<'a> {
     project: &'a Project,
     engine: &'a Engine,
-    /// Opened at the first alert, so that a clean run leaves no state behind.
+    /// The log is opened at the first alert, so that a run with none leaves no state behind.
     log: Option<Result<Log>>,
     count: usize,
 }
@@ -64,26 +63,6 @@ impl Alerts<'_> {
     }
 }
 
-enum Input {
-    Bytes(usize),
-    Pause,
-    End,
-}
-
-/// Waits for input; `patient` says to do so without a limit.
-fn next(buffer: &mut [u8], patient: bool) -> Result<Input, Errno> {
-    let input = rustix::stdio::stdin();
-    let mut waited = [PollFd::new(&input, PollFlags::IN)];
-    if rustix::io::retry_on_intr(|| poll(&mut waited, (!patient).then_some(&PAUSE)))? == 0 {
-        return Ok(Input::Pause);
-    }
-    match rustix::io::read(input, buffer) {
-        Ok(0) => Ok(Input::End),
-        Err(Errno::AGAIN | Errno::INTR) => Ok(Input::Bytes(0)),
-        other => other.map(Input::Bytes),
-    }
-}
-
 fn engine(project: &Project, named: bool) -> Result<Engine> {
     let is_home = std::env::home_dir().is_some_and(|home| state::resolved(&home) == project.root);
     if named || !is_home && project.root.parent().is_some() {
@@ -98,23 +77,13 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let project = open_project(args.project.as_deref().unwrap_or(Path::new(".")), &args.policy, Some(&args.log))?;
     let engine = engine(&project, args.project.is_some())?;
     let mut alerts = Alerts { project: &project, engine: &engine, log: None, count: 0 };
-    let (mut stream, mut output) = (Stream::new(&engine, &[]), std::io::stdout().lock());
-    let (mut buffer, mut masked) = (vec![0; 256 << 10], Vec::new());
-    let mut input = Input::Pause;
-    while !matches!(input, Input::End) {
-        input = next(&mut buffer, matches!(input, Input::Pause)).context(|| "cannot read standard input")?;
-        masked.clear();
-        match input {
-            Input::Bytes(len) => stream.push(&buffer[..len], &mut masked),
-            Input::Pause => stream.idle(&mut masked),
-            Input::End => stream.finish(&mut masked),
-        }
-        let written = output.write_all(&masked).and_then(|()| output.flush());
-        stream.take_alerts().iter().for_each(|rule| alerts.raise(rule));
-        match written {
-            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => break,
-            written => written.context(|| "cannot write to standard output")?,
-        }
-    }
+    let (mut output, mut written) = (std::io::stdout().lock(), Ok(()));
+    let read = pump::mask(rustix::stdio::stdin(), Stream::new(&engine, &[]), PAUSE, |masked, rules| {
+        written = output.write_all(masked).and_then(|()| output.flush());
+        rules.iter().for_each(|rule| alerts.raise(rule));
+        written.is_ok()
+    });
+    read.context(|| "cannot read standard input")?;
+    check_written(written)?;
     Ok(if alerts.finish()? > 0 && args.fail { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -1,4 +1,4 @@
-//! `veilfs init`.
+//! `veilfs init` writes a first policy for a project, and offers to hide what other tools' ignore files list.
 
 mod offers;
 

@@ -1,4 +1,4 @@
-//! `veilfs man`.
+//! `veilfs man` prints the manual page, or writes all pages to a directory.
 
 use std::io;
 use std::path::PathBuf;

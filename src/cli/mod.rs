@@ -1,29 +1,31 @@
-//! The command line: parse, call, print. One file a command.
+//! The command line. Each command has a file here that parses its arguments, calls the rest of the crate and prints the
+//! result.
+//!
+//! The commands whose names end in `-stage` are hidden. veilfs runs them itself, to start its own helper processes.
 
 mod audit;
 mod completions;
 mod doctor;
 mod explain;
 mod filter;
-mod guard_stage;
 mod init;
 mod man;
 mod mount;
 mod report;
 mod review;
 mod run;
-mod sandbox_stage;
 mod scan;
 mod shared;
 mod task;
 mod trust;
 mod unmount;
 mod verify;
-mod verify_stage;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::error::Context;
 
 /// Show a coding agent a live, writable view of a project with the secrets taken out.
 #[derive(Parser)]
@@ -61,13 +63,22 @@ enum Cli {
     Man(man::Args),
     /// A step of a sandbox's start-up
     #[command(hide = true)]
-    SandboxStage(sandbox_stage::Args),
+    SandboxStage {
+        #[arg(long)]
+        task: bool,
+    },
     /// The probes that `verify` runs
     #[command(hide = true)]
-    VerifyStage(verify_stage::Args),
+    VerifyStage {
+        #[arg(value_enum, default_value_t)]
+        stage: crate::verify::Stage,
+    },
     /// A step of the command or network allow-list
     #[command(hide = true)]
-    GuardStage(guard_stage::Args),
+    GuardStage {
+        /// A process in the sandbox's namespaces
+        pid: u32,
+    },
 }
 
 /// Runs the `veilfs` program on this process's arguments.
@@ -90,9 +101,12 @@ pub fn main() -> ExitCode {
         Cli::Doctor(args) => doctor::main(args),
         Cli::Completions(args) => completions::main(args),
         Cli::Man(args) => man::main(args),
-        Cli::SandboxStage(args) => sandbox_stage::main(args),
-        Cli::VerifyStage(args) => verify_stage::main(args),
-        Cli::GuardStage(args) => guard_stage::main(args),
+        Cli::SandboxStage { task: true } => crate::task::stage(),
+        Cli::SandboxStage { task: false } => crate::sandbox::stage(),
+        Cli::VerifyStage { stage } => stage.run().context(|| "cannot run the probes"),
+        Cli::GuardStage { pid } => {
+            crate::net::serve_sockets(pid).map(|()| ExitCode::SUCCESS).context(|| "cannot serve the sandbox's network")
+        }
     };
     result.unwrap_or_else(|error| {
         tracing::error!("{error}");

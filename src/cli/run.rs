@@ -1,4 +1,4 @@
-//! `veilfs run`.
+//! `veilfs run` starts a command, usually an agent, in a sandbox that holds the view in place of the project.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -38,7 +38,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         agent: args.agent.as_deref(),
         command: args.command,
         quiet: args.quiet,
-        known: task::at_hand(&project),
+        known: task::readable_secrets(&project),
         tasks: &|client, gateway| dispatcher.serve(client, gateway),
     };
     sandbox::run(&project, run).map(job::exit_like)

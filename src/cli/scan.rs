@@ -1,4 +1,4 @@
-//! `veilfs scan`.
+//! `veilfs scan` lists what the view would hide, empty or mask, without mounting anything.
 
 mod findings;
 
@@ -11,7 +11,7 @@ use crate::error::{Context, Result};
 use crate::text::count;
 use findings::{Finding, Report, Verdict};
 
-/// A longer path pushes its own row out of line, and no other.
+/// The path column is padded to at most this width. A longer path shifts the rest of its own row, and no other row.
 const MAX_PADDED: usize = 60;
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! Flags and output that several commands share.
+//! Holds the flags, checks and output functions that several commands share.
 
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -36,9 +36,15 @@ pub(super) fn open_project(dir: &Path, policy: &PolicyFlag, log: Option<&LogFlag
 
 /// Prints a line on standard output. A reader that has gone, such as `head`, is no failure.
 pub(super) fn print(line: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{line}") {
-        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context(|| "cannot write to standard output"),
+    check_written(writeln!(std::io::stdout(), "{line}")).map(drop)
+}
+
+/// Checks the result of a write to standard output, and returns whether anyone still reads it. It is not a failure if
+/// the reader has gone, as `head` does.
+pub(super) fn check_written(result: std::io::Result<()>) -> Result<bool> {
+    match result {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context(|| "cannot write to standard output"),
     }
 }
 
@@ -50,7 +56,7 @@ pub(super) fn outside_only(command: &str) -> Result<()> {
     }
 }
 
-/// Refuses a view as the project of a command that makes the user's decisions.
+/// Refuses a directory in a view. Commands that record the user's decisions must run in the real project.
 pub(super) fn not_a_view(dir: &Path) -> Result<()> {
     match crate::fuse::mountpoint::view_around(&crate::state::resolved(dir))? {
         Some((at, _)) => {

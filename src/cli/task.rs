@@ -1,4 +1,4 @@
-//! `veilfs task`.
+//! `veilfs task` runs a task, lists the tasks, or approves a task's pinned files.
 
 use std::ffi::OsString;
 use std::path::Path;

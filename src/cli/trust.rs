@@ -1,4 +1,4 @@
-//! `veilfs trust`.
+//! `veilfs trust` records that the user has approved the project's policy file, or withdraws that approval.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `veilfs unmount`.
+//! `veilfs unmount` unmounts a view, and waits for the process that served it to finish.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

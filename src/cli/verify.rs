@@ -1,4 +1,4 @@
-//! `veilfs verify`.
+//! `veilfs verify` tests whether secrets can leak from a sandbox, from a mounted view or through the user's own agent.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,7 @@
-//! Finds the value that a name is given, in whatever language, without parsing the file.
+//! Finds where the value that follows a name starts and ends, in any language and without parsing the file.
+//!
+//! It knows the common ways to join a name to a value, such as `=`, `:` and XML elements, and the common kinds of
+//! quotes.
 
 use std::ops::Range;
 
@@ -23,11 +26,11 @@ pub(super) fn name_start(text: &[u8], inside: usize) -> usize {
     start + usize::from(start < inside && text[..start].ends_with(b"\\") && b"nrt".contains(&text[start]))
 }
 
-/// What stands between a name and its value.
+/// What stands between a name and its value. Each variant is shown by examples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Link {
     /// `name=value`
-    Tight,
+    Bare,
     /// `name = value`, `name := value`, `name => value`
     Equals,
     /// `name: value`, and `value:` in the entry that `name` labels
@@ -37,7 +40,7 @@ pub(super) enum Link {
     /// `name value`
     Space,
     /// `name(value)`, `"name", value`, `name == value`, `name || value`, `name is value`
-    Loose,
+    Other,
 }
 
 #[derive(Clone, Copy)]
@@ -71,7 +74,7 @@ impl<'a> Cursor<'a> {
         self.skip(|byte| byte.is_ascii_whitespace())
     }
 
-    /// A quote with the backslashes that escape it.
+    /// Moves past a quote and any backslashes that escape it, and returns them.
     fn quote(&mut self) -> Option<&'a [u8]> {
         let len = run(head(self.rest(), 7), |byte| byte == b'\\') + 1;
         let quote = self.rest().get(..len).filter(|quote| is_quote(quote[len - 1]))?;
@@ -83,7 +86,7 @@ impl<'a> Cursor<'a> {
         self.quote().is_some()
     }
 
-    /// Moves on only if `step` succeeds.
+    /// Runs `step`, and keeps the new position only if it succeeds.
     fn attempt(&mut self, step: impl FnOnce(&mut Self) -> bool) -> bool {
         let mut moved = *self;
         let done = step(&mut moved);
@@ -93,7 +96,7 @@ impl<'a> Cursor<'a> {
         done
     }
 
-    /// The `value:` that follows `name: DB_PASSWORD` in a list of settings.
+    /// Moves past the `value:` that follows `name: DB_PASSWORD` in a list of settings.
     fn value_label(&mut self) -> bool {
         self.attempt(|cursor| {
             cursor.eat_any(&[",", "{"]);
@@ -106,7 +109,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// The `&str =` of `name: &str = "value"`.
+    /// Moves past the `&str =` of `name: &str = "value"`.
     fn type_annotation(&mut self) -> bool {
         self.attempt(|cursor| {
             cursor.skip(|byte| byte.is_ascii_alphanumeric() || b"_&[]<>?.| ".contains(&byte))
@@ -126,19 +129,19 @@ impl<'a> Cursor<'a> {
                 self.skip_space();
                 return (closed && self.eat_any(&["<string>", "<value>"])).then_some(Link::Element);
             }
-            b'(' => return self.eat("(").then_some(Link::Loose),
+            b'(' => return self.eat("(").then_some(Link::Other),
             b',' | b' ' | b'\n' | b'\r' if self.value_label() => return Some(Link::Colon),
-            b',' => return (closed && self.eat(",")).then_some(Link::Loose),
+            b',' => return (closed && self.eat(",")).then_some(Link::Other),
             b' ' | b'\t' | b':' | b'=' | b'?' | b'+' => {}
             _ => return None,
         }
         let spaced = self.skip(is_blank);
         if self.eat_any(&["===", "==", "!==", "!=", "||", "??"]) || spaced && self.eat_any(&["or ", "is: ", "is "]) {
-            Some(Link::Loose)
+            Some(Link::Other)
         } else if self.eat_any(&["=>", ":=", "::=", ":::=", "?=", ".=", "+=", "<- "]) {
             Some(Link::Equals)
         } else if self.eat("=") {
-            Some(if spaced || self.rest().starts_with(b" ") { Link::Equals } else { Link::Tight })
+            Some(if spaced || self.rest().starts_with(b" ") { Link::Equals } else { Link::Bare })
         } else if self.eat(":") {
             self.eat("**");
             let typed = !self.value_label() && self.type_annotation();
@@ -161,20 +164,20 @@ pub(super) struct Opening<'a> {
     pub below: bool,
 }
 
-/// The value after the name that ends at `name_end`.
+/// Finds the start of the value that follows the name which ends at `name_end`.
 pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
     let mut cursor = Cursor { text, at: name_end };
     let mut link = cursor.link()?;
-    if link != Link::Tight {
+    if link != Link::Bare {
         cursor.skip(is_blank);
     }
     let line_end = cursor.at;
     match cursor.rest().first()? {
         b'\n' | b'\r' if link == Link::Element => _ = cursor.skip_space(),
         // Formatters move a long string to the next line.
-        b'\n' | b'\r' if link != Link::Tight => _ = cursor.attempt(|cursor| cursor.skip_space() && cursor.at_quote()),
+        b'\n' | b'\r' if link != Link::Bare => _ = cursor.attempt(|cursor| cursor.skip_space() && cursor.at_quote()),
         b'<' if link == Link::Element => _ = cursor.eat("<![CDATA["),
-        // A YAML anchor.
+        // A YAML anchor such as `&name` may stand before the value.
         b'&' if link == Link::Colon => {
             _ = cursor.attempt(|cursor| cursor.eat("&") && cursor.skip(is_name_byte) && cursor.skip(is_blank))
         }
@@ -185,14 +188,14 @@ pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
                 cursor.at_quote()
             }) => {}
         _ if matches!(link, Link::Equals | Link::Colon) => {
-            // `Secret::new("value")`, `[]byte("value")`
+            // The string may be wrapped in a call, as in `Secret::new("value")` or `[]byte("value")`.
             let wrapped = |cursor: &mut Cursor| {
                 cursor.eat("new ");
                 cursor.skip(|byte| byte.is_ascii_alphanumeric() || b"_.:[]".contains(&byte))
                     && cursor.eat("(")
                     && cursor.at_quote()
             };
-            link = if cursor.attempt(wrapped) { Link::Loose } else { link };
+            link = if cursor.attempt(wrapped) { Link::Other } else { link };
         }
         _ => {}
     }
@@ -203,10 +206,12 @@ pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
     Some(Opening { link, start: cursor.at, quote, below })
 }
 
-/// The length of the string that `quote` closes on this line, or else of the line, and whether it was closed.
+/// Returns the length of the string up to its closing `quote`, and whether it is closed. A string that is not closed on
+/// this line ends with the line.
 pub(super) fn quoted_len(rest: &[u8], quote: &[u8]) -> (usize, bool) {
     let mut at = 0;
-    // A backslash before the quote escapes nothing in raw strings; there, no other quote follows.
+    // In a raw string, a backslash does not escape the quote. So if no other quote follows, the escaped one is taken as
+    // the end.
     let mut escaped_quote = None;
     while at < rest.len() && !matches!(rest[at], b'\n' | b'\r' | 0) {
         if quote == b"'" && rest[at..].starts_with(b"''") && at > 0 {
@@ -245,8 +250,8 @@ pub(super) fn line_len(rest: &[u8]) -> usize {
     line[..comment.unwrap_or(line.len())].trim_ascii_end().len()
 }
 
-/// The lines from `at` on that are indented deeper than `indent`, without their indentation. `at` is in the line
-/// above them.
+/// Returns the indentation and the text range of each following line that is indented deeper than `indent`. `at` is a
+/// position in the line above the first of them.
 pub(super) fn block_lines(text: &[u8], at: usize, indent: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     let mut start = at;
     let lines = text[at..].lines_with_terminator().map(move |line| {

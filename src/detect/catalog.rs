@@ -1,4 +1,7 @@
-//! The built-in rules of `config/rules.toml`.
+//! Loads the built-in rules from `config/rules.toml`, and matches them.
+//!
+//! Each rule starts from a literal, such as a provider's token prefix. Where the search finds that literal, a cheap
+//! check comes first, and only then the rule's regex.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -7,11 +10,11 @@ use bstr::ByteSlice;
 use regex::bytes::{Regex, RegexBuilder};
 use serde::Deserialize;
 
-use super::context::{self, Bar};
 use super::found::{Form, Found};
 use super::kind::Syntax;
 use super::names::Meaning;
 use super::texture::{self, head, is_base64, run_back, tail};
+use super::value::{self, Bar};
 
 pub(super) const SOURCE: &str = include_str!("../../config/rules.toml");
 
@@ -23,14 +26,15 @@ pub(super) static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
     toml::from_str::<File>(SOURCE).expect("the built-in rules are tested").rule
 });
 
-/// What a match must look like besides.
+/// What a match must look like, in addition to matching the regex.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Check {
-    /// A provider's own format: anything but words and filler.
+    /// The format belongs to one provider, so anything counts that is not words or filler.
     #[default]
     Format,
-    /// A format that is not one provider's, so packages hold public ones.
+    /// As `Format`, but many issuers use the format. Installed packages hold public values of it, so the rule is off
+    /// there.
     Common,
     Random,
     Password,
@@ -54,7 +58,8 @@ pub(super) struct Rule {
     pub yes: Vec<String>,
     #[cfg_attr(not(test), expect(dead_code))]
     pub no: Vec<String>,
-    /// `then` and `before`, compiled when first needed: most projects need a handful.
+    /// The regexes for `then` and `before`. They are compiled when first needed, because most projects need only a
+    /// handful of rules.
     #[serde(skip)]
     compiled: OnceLock<(Regex, Option<Regex>)>,
 }
@@ -63,7 +68,8 @@ fn compile(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).unicode(false).build().expect("the built-in rules are tested")
 }
 
-/// Whether a token can start after `before`: not in a word, unless that is an escape such as `\n`, `%3D` or a colour.
+/// Whether a token can start after `before`. It cannot start in the middle of a word, unless what looks like a word is
+/// an escape such as `\n` or `%3D`, or a terminal's colour code.
 fn is_boundary(before: &[u8]) -> bool {
     match before {
         [.., b'\\', b'n' | b'r' | b't']
@@ -91,12 +97,13 @@ fn is_in_blob(before: &[u8], prefix: &[u8]) -> bool {
 }
 
 impl Rule {
-    /// Whether the rule names what follows its literal, rather than starting with it.
+    /// Whether the rule's literal only announces a secret that follows it, and is not itself the start of the secret.
     fn is_contextual(&self) -> bool {
         !matches!(self.check, Check::Format | Check::Common)
     }
 
-    /// The cheap part of matching the literal at `literal`, which decides nearly every case.
+    /// Makes the cheap checks on the literal at `literal`. They rule out nearly every occurrence before a regex has to
+    /// run.
     pub fn may_match(&self, text: &[u8], literal: &Range<usize>, syntax: Syntax) -> bool {
         if syntax == Syntax::Dependency && self.check != Check::Format {
             return false;
@@ -108,7 +115,8 @@ impl Rule {
         if self.is_contextual() {
             return is_boundary(before);
         }
-        // In a binary, or after a typo, nothing separates a token from what precedes it.
+        // In a binary file, or after a typo, nothing separates a token from what precedes it. So a distinctive prefix
+        // needs no boundary.
         let distinct = prefix.len() >= 8 || prefix.len() >= 4 && prefix.ends_with(b"_");
         (distinct || is_boundary(before))
             && head(&text[literal.end..], 8).iter().all(|&byte| byte > b' ' && !b"(),;\"'".contains(&byte))
@@ -153,12 +161,12 @@ impl Rule {
                     && !texture::is_phrase(body)
                     && (!glued || texture::is_random(body))
             }
-            Check::Random => context::is_secret(body, Meaning::Credential, Bar::Random),
-            Check::Password => context::is_secret(body, Meaning::Password, bar),
+            Check::Random => value::is_secret(body, Meaning::Credential, Bar::Random),
+            Check::Password => value::is_secret(body, Meaning::Password, bar),
             Check::Basic => texture::base64_text(body)
                 .and_then(|pair| {
                     Some(
-                        context::is_secret(pair.split_once_str(":")?.1, Meaning::Password, bar)
+                        value::is_secret(pair.split_once_str(":")?.1, Meaning::Password, bar)
                             || texture::is_random(&pair),
                     )
                 })

@@ -1,4 +1,4 @@
-//! The user's own rules.
+//! Matches the rules that the user adds, in a policy or in a gitleaks file.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -10,7 +10,8 @@ use regex_syntax::hir::{Hir, HirKind};
 use super::found::{Form, Found};
 use super::texture::run;
 
-/// The most that a pattern's counted repetitions may multiply out to. Within it, compiling cannot fail.
+/// A pattern may be at most this large when its counted repetitions are multiplied out. Within this limit, compiling
+/// cannot fail.
 const MAX_SIZE: u64 = 50_000;
 
 /// A regex over bytes that is checked at once and compiled when first used.
@@ -21,7 +22,8 @@ pub(crate) struct LazyRegex {
     compiled: OnceLock<Regex>,
 }
 
-/// Only the source, so that it is the same before and after compiling.
+/// Prints only the source. The engine's fingerprint hashes this text, so it must be the same before and after
+/// compiling.
 impl std::fmt::Debug for LazyRegex {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.source.fmt(f)
@@ -84,10 +86,11 @@ pub(crate) struct CustomRule {
     pub keywords: Vec<String>,
     /// The Shannon entropy that a secret must exceed.
     pub entropy: f64,
-    /// Values that this rule, and no other, lets pass.
+    /// A match is not reported if its value matches one of these. Other rules may still report it.
     pub except: Vec<LazyRegex>,
-    /// An untrusted rule sees only text in which the other rules' findings are blanked out. Otherwise what it
-    /// masks next to a secret could spell the secret out.
+    /// Whether the user has approved the rule. An untrusted rule sees only text in which the other rules' findings are
+    /// blanked out. Otherwise it could be written to match only next to a certain character, and what it masks would
+    /// give a secret away piece by piece.
     pub trusted: bool,
 }
 
@@ -114,7 +117,8 @@ impl CustomRule {
         Ok(Self { keywords: vec!["@".into()], ..Self::new("internal-email", LazyRegex::new(&pattern)?, trusted) })
     }
 
-    /// The `acme_` of `acme_[a-z0-9]{32}`. A pattern that is all literal has no prefix: it is the secret.
+    /// Returns the literal start of the pattern that a placeholder may keep, such as the `acme_` of
+    /// `acme_[a-z0-9]{32}`. A pattern that is all literal has no prefix, because it spells out the secret itself.
     fn prefix(&self) -> &[u8] {
         let source = self.regex.source();
         let source = source.strip_prefix("\\b").unwrap_or(source).as_bytes();
@@ -153,10 +157,10 @@ impl CustomRule {
     }
 }
 
-/// Custom rules behind one search for their keywords.
+/// A set of custom rules. One search for all their keywords decides which of them need to run.
 pub(super) struct CustomRules {
     rules: Vec<CustomRule>,
-    /// All the keywords, and the rule of each.
+    /// The search for all keywords, and for each keyword the index of its rule.
     keywords: OnceLock<(Option<AhoCorasick>, Vec<usize>)>,
 }
 

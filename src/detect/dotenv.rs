@@ -7,12 +7,12 @@ use bstr::ByteSlice;
 use super::texture::{BOM, is_blank, is_quote, is_random, run};
 use crate::secret::Secret;
 
-/// One entry with its line end. The ranges of a file's items tile it.
+/// One entry with its line end. The ranges of a file's items cover the whole file, with no gaps.
 pub(crate) struct Item {
     pub range: Range<usize>,
     /// `None` for a comment, a blank line or text that is not understood.
     pub key: Option<String>,
-    /// Without its quotes and escapes.
+    /// The value, without its quotes and with its escapes resolved.
     pub value: Option<Secret>,
     /// Where the value is written, inside its quotes. Without a key, it is empty and at the item's start.
     pub(super) written: Range<usize>,
@@ -39,7 +39,7 @@ fn name(line: &[u8]) -> Option<(&str, usize)> {
         [b':', value @ ..] if shouted || value.starts_with(b" ") => value.trim_ascii_start(),
         _ => return None,
     };
-    // The last line of some base64 reads as a name with an empty value.
+    // The last line of a base64 block ends in `=`, and must not be taken for a name with an empty value.
     let padding =
         matches!(value, b"" | b"=") && !shouted && name.iter().any(u8::is_ascii_uppercase) && !name.contains(&b'_');
     let named = name.first().is_some_and(|&first| first.is_ascii_alphabetic() || first == b'_');
@@ -83,7 +83,7 @@ fn value(text: &[u8], start: usize) -> (Range<usize>, Option<u8>) {
         if let Some(close) = close.filter(ends_entry).or_else(|| on_this_line().filter(ends_entry)) {
             return (start + 1..close, Some(text[start]));
         }
-        // An open quote may hold all the lines below it.
+        // If the quote is never closed, the value may take in all the lines below it.
         from = close.unwrap_or(text.len());
     } else if text[start..].starts_with(b"-----BEGIN") {
         from = text[start..].find("-----END").map_or(text.len(), |len| start + len);

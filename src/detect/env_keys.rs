@@ -1,4 +1,7 @@
-//! `env_files = "keys"`: names and harmless values stay, and all else is masked.
+//! Masks an env file under the setting `env_files = "keys"`.
+//!
+//! The names stay readable, and so do values that are clearly harmless, such as a port number. Everything else is
+//! masked, including comments.
 
 use std::ops::Range;
 use std::path::Path;
@@ -12,7 +15,7 @@ use super::found::{Form, Found};
 use super::inert::listed;
 use super::kind::Syntax;
 use super::names::{self, Meaning};
-use super::scanner::Labels;
+use super::placeholder::Labels;
 use super::texture::{is_random, pieces, run};
 use super::{Engine, Span, weak_placeholder};
 
@@ -62,7 +65,8 @@ fn secret_part(name: &[u8], value: &[u8]) -> Range<usize> {
     }
 }
 
-/// The parts of an item to mask. Comments are among them: they often hold an old value.
+/// Returns the parts of an item to mask: the secret part of its value, and its comment. Comments often hold an old
+/// value.
 fn secret_parts(text: &[u8], item: &Item) -> [Range<usize>; 2] {
     let written = &item.written;
     let part = item.key.as_ref().map_or(0..0, |key| secret_part(key.as_bytes(), &text[written.clone()]));
@@ -94,17 +98,13 @@ impl Reader {
 
     pub fn finish(mut self, engine: &Engine) -> Vec<Span> {
         if self.len > MAX_SIZE {
-            return vec![Span {
-                start: 0,
-                placeholder: weak_placeholder(self.len, 0),
-                rule: RULE.into(),
-                strong: false,
-            }];
+            let placeholder = weak_placeholder(self.len, 0);
+            return vec![Span { start: 0, placeholder, rule: RULE.into(), strong: false }];
         }
         let text = &self.text;
         let mut found = Vec::new();
         for part in dotenv::parse(text).iter().flat_map(|item| secret_parts(text, item)) {
-            // Line by line, so that line numbers stay.
+            // Each line is masked separately, so that the line breaks stay where they are.
             let mut at = part.start;
             for line in text[part].split(|byte| b"\n\r".contains(byte)) {
                 let range = at..at + line.len();

@@ -1,4 +1,4 @@
-//! What detectors report, and how reports that overlap become one.
+//! Defines the finding that each detector reports, and merges findings that overlap.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,13 +8,13 @@ use super::{KNOWN_RULE, texture};
 /// Which placeholder a finding gets, from the least specific to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Form {
+    /// The placeholder does not depend on the value, because the value could be guessed.
     Weak,
-    /// Weak, and in place of a bare number, so the placeholder brings its own quotes.
+    /// As `Weak`, but the value is a bare number, so the placeholder brings its own quotes.
     Number,
-    /// Strong. The first `prefix` bytes are a literal of the rule, and stay.
-    Strong {
-        prefix: usize,
-    },
+    /// The placeholder holds a keyed hash of the value. The first `prefix` bytes are a literal of the rule, and stay
+    /// readable.
+    Strong { prefix: usize },
     /// A line of a key block, with a hash of the whole key and the line's index.
     Line([u8; 32]),
 }
@@ -31,7 +31,7 @@ impl Found {
         Self { range, rule: rule.into(), form }
     }
 
-    /// Strong only if the value itself is.
+    /// Returns a finding that is strong if the value is too random to guess, and weak otherwise.
     pub fn by_value(text: &[u8], range: Range<usize>, rule: impl Into<Arc<str>>) -> Self {
         let form = if texture::is_strong(&text[range.clone()]) { Form::Strong { prefix: 0 } } else { Form::Weak };
         Self::new(range, rule, form)

@@ -1,4 +1,4 @@
-//! Reads the rules of a gitleaks configuration.
+//! Reads the rules of a gitleaks configuration file, and turns them into custom rules.
 
 use serde::Deserialize;
 
@@ -39,7 +39,8 @@ struct Allowlist {
 /// A fault and its byte offset in the file.
 pub(crate) type Fault = (usize, String);
 
-/// Go takes a brace that starts no repetition, and `[` or `&&` in a class, as themselves.
+/// Translates a regex from Go's syntax to Rust's. Go takes some characters literally that Rust needs escaped: a brace
+/// that starts no repetition, and `[`, `&` and `~` in a class.
 fn translated(go: &str) -> String {
     let mut rust = String::new();
     let mut rest = go;
@@ -77,7 +78,8 @@ fn regex(go: &toml::Spanned<String>) -> Result<LazyRegex, Fault> {
 }
 
 impl Allowlist {
-    /// Its exceptions for values. Those that depend on a path, a commit or a line are left out, which masks more.
+    /// Returns the list's exceptions that depend only on the value. Those that depend on a path, a commit or a line are
+    /// left out, so veilfs masks more than gitleaks would report.
     fn exceptions(&self) -> Result<Vec<LazyRegex>, Fault> {
         if self.condition.eq_ignore_ascii_case("and") {
             return Ok(Vec::new());
@@ -92,10 +94,11 @@ impl Allowlist {
     }
 }
 
-/// The rules that have a regex. They count as untrusted: `veilfs trust` does not cover the file's content.
+/// Returns the file's rules that have a regex. They count as untrusted, because `veilfs trust` does not cover the
+/// content of this file.
 pub(crate) fn rules(text: &str) -> Result<Vec<CustomRule>, Fault> {
     let file: File = toml::from_str(text).map_err(|error| {
-        // The message of a type error quotes the value.
+        // The message of a type error quotes the value, which may be a secret, so only its end is kept.
         let cause = error.message().rsplit_once(", expected ").map(|(_, expected)| format!("expected {expected}"));
         (error.span().map_or(0, |span| span.start), cause.unwrap_or_else(|| error.message().into()))
     })?;
@@ -105,7 +108,7 @@ pub(crate) fn rules(text: &str) -> Result<Vec<CustomRule>, Fault> {
     for (at, rule) in file.rules.iter().map(|rule| (rule.span().start, rule.get_ref())) {
         let pattern = match rule.regex.as_ref().filter(|regex| !regex.get_ref().is_empty()) {
             Some(pattern) => pattern,
-            // It goes by path alone, or adds exceptions to one of gitleaks's own rules.
+            // This rule matches by path alone, or only adds exceptions to one of gitleaks's built-in rules.
             None if rule.path.is_some() || rule.allowlist.is_some() || !rule.allowlists.is_empty() => continue,
             None => return Err((at, "this rule has no regex".into())),
         };

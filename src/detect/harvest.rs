@@ -1,4 +1,7 @@
-//! The known values that a hidden or emptied file gives.
+//! Collects known values from a hidden or emptied file.
+//!
+//! A known value is masked wherever else it appears. So only values that cannot be guessed, and that ordinary code
+//! would not contain, are collected.
 
 use std::path::Path;
 
@@ -15,7 +18,8 @@ use crate::secret::Secret;
 /// How much of a file is read for values.
 const MAX_SIZE: usize = 4 << 20;
 
-/// The values in one `name=value` of an env file. Identifiers and hosts are none: code holds them too.
+/// Returns the known values in one `name=value` entry of an env file. Identifiers and host names are left out, because
+/// code holds them too.
 fn from_entry<'a>(name: &[u8], value: &'a [u8]) -> Vec<&'a [u8]> {
     if names::is_public(name) || inert::is_reference(value) || inert::is_public(value) || value.contains(&b'\n') {
         return Vec::new();
@@ -47,7 +51,8 @@ impl Engine {
             syntax @ (Syntax::Source | Syntax::Quoted) => syntax,
             _ => Syntax::Config,
         };
-        // An untrusted rule could pick a guessable part of the file, and see from a list of guesses what it holds.
+        // Untrusted rules are not used here. One could pick a guessable part of the file as a known value, and an agent
+        // could then write a list of guesses and see which is masked.
         let mut found = self.search_trusted(text, 0..text.len(), syntax);
         found.retain(|one| *one.rule != *KNOWN_RULE);
         found::merge(&mut found);
@@ -78,7 +83,8 @@ impl Engine {
             // A binary key can only be recognised whole.
             values.extend((text.len() <= known::MAX_LEN).then(|| Secret::new(text)));
         } else if text.lines().count() <= 64 {
-            // A file that is one token, or a list of them, or `.pgpass`.
+            // A short file may be a single token, a list of tokens, or a `.pgpass` with the password in its fifth
+            // field.
             let single = text.trim().lines().count() == 1;
             let last_fields =
                 text.lines().map(|line| line.trim()).filter_map(|line| match line.find_iter(":").count() {

@@ -1,4 +1,7 @@
-//! Values that stand where a secret would, but are none: references, stand-ins, hashes and public identifiers.
+//! Recognises *inert* values, which stand where a secret would but are not secret.
+//!
+//! They are references such as `${TOKEN}`, stand-ins such as `changeme`, locations such as paths and URLs, and public
+//! values such as hashes.
 
 use bstr::ByteSlice;
 
@@ -32,7 +35,7 @@ fn is_identifier(text: &[u8]) -> bool {
     !text.is_empty() && text.iter().all(|&byte| byte.is_ascii_alphanumeric() || b"_.-:".contains(&byte))
 }
 
-/// A value that some program replaces, or that says where the secret is kept.
+/// Whether `value` is something that a program will replace, or that says where the secret is kept.
 pub(super) fn is_reference(value: &[u8]) -> bool {
     const OPENERS: &str = "${ $( {{ {% <% <? #{ %( %{ (( $[ \\$ ENC[ ENC( AQICAH encrypted: op:// vault: ref+ arn: env: \
         env( file: ssm: secret:// secretref: projects/ @Microsoft. var. local. data. module. each. process.env \
@@ -43,8 +46,8 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
     };
     let holds = |open: &str, close: &str| value.find(open).is_some_and(|at| value[at..].contains_str(close));
     let is_template = || {
-        let loosely = holds("$(", ")") || holds("{", "}") || value.contains_str("%s");
-        holds("${", "}") || holds("{{", "}}") || holds("#{", "}") || loosely && !is_random(value)
+        let maybe = holds("$(", ")") || holds("{", "}") || value.contains_str("%s");
+        holds("${", "}") || holds("{{", "}}") || holds("#{", "}") || maybe && !is_random(value)
     };
     let variable = value.strip_prefix(b"$").is_some_and(|name| {
         let len = run(name, |byte| byte.is_ascii_alphanumeric() || byte == b'_');
@@ -61,7 +64,7 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
         || memchr::memchr3(b'{', b'(', b'%', value).is_some() && is_template()
 }
 
-/// A path, a URL, a version or an address.
+/// Whether `value` is a path, a URL, a version or an address.
 pub(super) fn is_location(value: &[u8]) -> bool {
     const FILES: &str = "pem key crt json yml yaml txt p12 pfx jks js ts py sh conf env html png svg gpg asc pub";
     let version = &value[run(value, |byte| b"^~<>=v ".contains(&byte))..];
@@ -74,7 +77,7 @@ pub(super) fn is_location(value: &[u8]) -> bool {
         || dotted >= 2 && run(version, |byte| byte.is_ascii_digit()) <= 3 && !is_random(value)
 }
 
-/// A digest, a password hash or the public half of a key.
+/// Whether `value` is a digest, a password hash or the public half of a key.
 pub(super) fn is_public(value: &[u8]) -> bool {
     const PREFIXES: &str = "sha1- sha256- sha384- sha512- sha256: sha512: SHA256: h1: $1$ $2a$ $2b$ $2y$ $5$ $6$ $y$ \
         $argon2 $apr1$ $pbkdf2 $scrypt$ pbkdf2_ pbkdf2: {SSHA} {SHA} {bcrypt} SCRAM-SHA- pk_live_ pk_test_ pk.eyJ \
@@ -83,7 +86,7 @@ pub(super) fn is_public(value: &[u8]) -> bool {
     chain_address || starts_with_any(value, PREFIXES)
 }
 
-/// What people write in place of a secret, and the keywords that settings named like one take.
+/// Whether `value` is something that people write in place of a secret, or a keyword such as `required`.
 pub(super) fn is_stand_in(value: &[u8]) -> bool {
     const KEYWORDS: &str = "true false null none nil undefined yes no on off empty unset required optional enabled \
         disabled string str text number integer boolean bool object bytes array attribute property method function any read write inherit include omit auto \
@@ -110,7 +113,7 @@ pub(super) fn is_stand_in(value: &[u8]) -> bool {
         || is_filler(value)
 }
 
-/// Made only of the words that manuals and tests use for a password.
+/// Whether `value` is made only of the words that manuals and tests use for a password.
 pub(super) fn is_toy(value: &[u8]) -> bool {
     const TOYS: &str = "my a an the some new old bad wrong invalid good valid fake mock test testing sample demo foo bar baz \
         qux abc xyz user username name db pass passwd password pw pwd passphrase secret token key api access auth client \
@@ -123,7 +126,7 @@ pub(super) fn is_toy(value: &[u8]) -> bool {
     pieces(value).all(toy)
 }
 
-/// Several words that read as a label or a message rather than as a passphrase.
+/// Whether `value` is several words that read as a label or a message, and not as a passphrase.
 pub(super) fn is_sentence(value: &[u8]) -> bool {
     const TELLS: &str = "password passwords passphrase secret token key the is are to of for not must be enter if or";
     let prose = !value.iter().any(|byte| byte.is_ascii_digit() || b"@#$%^&*+=".contains(byte));
@@ -131,7 +134,7 @@ pub(super) fn is_sentence(value: &[u8]) -> bool {
     value.contains(&b' ') && !is_random(value) && (capitalised || words(value).any(|word| listed(TELLS, word)))
 }
 
-/// An expression or a variable, as code samples in notes have them.
+/// Whether `value` is an expression or a variable, such as a code sample in a note would have.
 pub(super) fn is_code(value: &[u8]) -> bool {
     let borrowed = value.strip_prefix(b"&").is_some_and(is_wordy);
     let name = &value[..run(value, |byte| byte.is_ascii_alphanumeric() || b"_.:".contains(&byte))];

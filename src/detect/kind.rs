@@ -1,4 +1,7 @@
-//! What a file's path says about how to read it.
+//! Decides from a file's path what kind of text it holds.
+//!
+//! The same line means different things in different files. `password: admin` is a secret in a YAML file, but probably
+//! an example in a manual.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -8,28 +11,30 @@ use bstr::ByteSlice;
 use super::inert::listed;
 use super::texture::head;
 
-/// How far the name beside a value is believed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The kind of text in a file. It decides how much a value must look like a secret when its name suggests one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) enum Syntax {
-    /// YAML, INI, properties: any password, quoted or not.
+    /// In YAML, INI and properties files, any password is masked, quoted or not.
     Config,
-    /// JSON, TOML, XML, HCL and settings written in code: any password inside a string or an element.
+    /// In JSON, TOML, XML, HCL and settings written in code, any password inside a string or an element is masked.
     Quoted,
-    /// Any password in `NAME=value`; the rest as in text.
+    /// In shell scripts, any password in `NAME=value` is masked. The rest is treated as `Text`.
     Shell,
-    /// Logs, notes and output: a password unless it reads as prose or code.
+    /// In logs, notes and output, a password is masked unless it reads as prose or code.
+    #[default]
     Text,
-    /// Published documentation: as text, but quoted and wordy values are examples.
+    /// Published documentation is treated as `Text`, but values that are quoted or made of words count as examples.
     Manual,
-    /// A command line: whatever follows a telling name.
+    /// In a command line, whatever follows a name that suggests a secret is masked.
     Command,
-    /// Templates, translations and notebooks: only random values.
+    /// In templates, translations and notebooks, only random values are masked.
     Sample,
-    /// Source code and binary files: only random values, inside strings.
+    /// In source code and binary files, only random values inside strings are masked.
     Source,
-    /// Lock files, whose names are those of packages.
+    /// In lock files, names are ignored, because they are the names of packages.
     Lock,
-    /// Installed packages, whose keys and passwords are public and whose checksums may be verified.
+    /// In installed packages, only providers' token formats are masked. Their keys and passwords are public, and tools
+    /// may verify their checksums.
     Dependency,
 }
 
@@ -60,7 +65,7 @@ impl Kind {
 }
 
 impl Syntax {
-    /// Refined by the start of the file, where the name said nothing.
+    /// Returns a better guess from the start of the file's content, if the file's name gave no clue.
     pub fn refined(self, text: &[u8]) -> Self {
         let start = head(text, 256);
         match start.strip_prefix(b"#!").and_then(|script| script.lines().next()) {

@@ -1,4 +1,7 @@
-//! Known values, in every encoding in which a program may write them.
+//! Finds known values, in every encoding in which a program may write them.
+//!
+//! Each value is turned into several patterns: the value itself, and its forms in base64, hex, URL encoding, JSON, HTML
+//! and UTF-16.
 
 use std::ops::Range;
 
@@ -13,7 +16,8 @@ use crate::secret::Secret;
 
 /// A longer value is cut into parts, so that each of its encodings fits a scanner's look-ahead.
 pub(super) const MAX_LEN: usize = 16 << 10;
-/// Masking a value wherever it appears lets a file of guesses test for it, so it must be beyond guessing.
+/// A known value must be at least this hard to guess. It is masked wherever it appears, so an agent could write a file
+/// of guesses and see which one is masked.
 const MIN_BITS: usize = 40;
 const MIN_ENCODED_LEN: usize = 8;
 
@@ -21,7 +25,7 @@ const URL_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 const URL_PATH: &AsciiSet = &URL_PART.remove(b'/');
 const URL_SCRIPT: &AsciiSet = &URL_PART.remove(b'!').remove(b'*').remove(b'\'').remove(b'(').remove(b')');
 
-/// Whether a value may be masked everywhere.
+/// Whether a value is hard enough to guess that it may be masked everywhere.
 pub(super) fn is_strong(value: &[u8]) -> bool {
     let mut seen = [false; 256];
     let distinct = value.iter().filter(|&&byte| !std::mem::replace(&mut seen[usize::from(byte)], true)).count();
@@ -36,7 +40,7 @@ pub(super) fn is_strong(value: &[u8]) -> bool {
 #[derive(Clone)]
 pub(super) struct Pattern {
     bytes: Secret,
-    /// Base64 and hex, which tools break into lines.
+    /// Whether line breaks may occur within a match. That is so for base64 and hex, which tools break into lines.
     wraps: bool,
     pub strong: bool,
 }
@@ -53,7 +57,7 @@ pub(super) fn patterns(value: &[u8], strong: bool) -> Vec<Pattern> {
     for shift in 0..3 {
         let shifted = Secret::new([&[0; 2][..shift], value].concat());
         for alphabet in [BASE64_STANDARD_NO_PAD, BASE64_URL_SAFE_NO_PAD] {
-            // Only the symbols that depend on the value alone, whatever surrounds it.
+            // The symbols at both ends also depend on the bytes around the value, so only those in between are kept.
             let whole = (shift * 8).div_ceil(6)..(shift + value.len()) * 8 / 6;
             add(alphabet.encode(shifted.expose()).as_bytes().get(whole).unwrap_or_default().into(), true);
         }
@@ -97,8 +101,9 @@ impl Pattern {
         self.bytes.expose()
     }
 
-    /// Where to take the five bytes to search for: a part that is rare in text, and a second one in case a line
-    /// break falls into the first. Empty if the pattern is shorter than that.
+    /// Returns the offsets of the five-byte parts by which the search finds this pattern. The first is a part that is
+    /// rare in text. A pattern that wraps gets a second, in case a line break falls into the first. A pattern shorter
+    /// than five bytes has none.
     pub fn anchors(&self) -> Vec<usize> {
         let bytes = head(self.bytes(), 128);
         let Some(last) = bytes.len().checked_sub(5) else { return Vec::new() };
@@ -106,12 +111,12 @@ impl Pattern {
             let part = &bytes[at..at + 5];
             !is_wordy(part) && part[0] != part[1] && part[2] != part[3]
         };
-        // Tokens of one provider share their start.
+        // The second half is tried first, because all tokens of one provider start alike.
         let first = (last / 2..=last).chain(0..last / 2).find(rare).unwrap_or(last);
         if self.wraps && first >= 5 { vec![first, first - 5] } else { vec![first] }
     }
 
-    /// Where the pattern lies, if its byte `offset` is at `at`.
+    /// Returns the range of the whole match, if the pattern matches `text` with its byte `offset` at position `at`.
     pub fn around(&self, text: &[u8], offset: usize, at: usize) -> Option<Range<usize>> {
         let (before, after) = self.bytes().split_at(offset);
         let (ahead, matched) = self.follow(after.iter(), text[at..].iter());
@@ -122,7 +127,8 @@ impl Pattern {
         (matched == before.len()).then_some(at - back..at + ahead)
     }
 
-    /// How many bytes of `text` follow `pattern`, and how many of the pattern they cover.
+    /// Compares `text` with `pattern` until they differ. Returns how many bytes of the text and how many of the pattern
+    /// have matched. The two differ when the text has line breaks.
     fn follow<'a>(&self, pattern: impl Iterator<Item = &'a u8>, text: impl Iterator<Item = &'a u8>) -> (usize, usize) {
         let mut pattern = pattern.peekable();
         let (mut taken, mut matched, mut gap) = (0, 0, 0);
@@ -141,7 +147,7 @@ impl Pattern {
         (taken, matched)
     }
 
-    /// The parts of a match that are masked: a wrapped one keeps its line breaks and indentation.
+    /// Returns the parts of a match to mask. The line breaks and indentation in a wrapped match are left out.
     pub fn parts(&self, text: &[u8], found: Range<usize>) -> Vec<Range<usize>> {
         let mut start = found.start;
         let part = |bytes: &[u8]| {
@@ -152,12 +158,14 @@ impl Pattern {
         text[found].split(|&byte| self.wraps && (is_line_break(byte) || byte == b' ')).map(part).collect()
     }
 
-    /// Where the pattern may have begun, at `from` or later, if `text` ends in the middle of it.
+    /// If `text` ends in the middle of this pattern, returns where the pattern began. Positions before `from` are not
+    /// considered.
     pub fn unfinished(&self, text: &[u8], from: usize) -> Option<usize> {
         let from = from.max(text.len().saturating_sub(2 * self.bytes().len()));
         memchr::memchr_iter(self.bytes()[0], &text[from..]).map(|at| from + at).find(|&at| {
             let (taken, matched) = self.follow(self.bytes().iter(), text[at..].iter());
-            // A letter or two at the end of a word or a line is chance, and holding it back would stall a prompt.
+            // One or two matching letters at the end of a word or a line are a coincidence, and holding them back would
+            // stall a prompt.
             let word_start = !text[..at].last_byte().is_some_and(|byte| byte.is_ascii_alphanumeric());
             let telling = matched >= 6 || !self.wraps && word_start;
             at + taken == text.len() && matched < self.bytes().len() && telling

@@ -1,4 +1,4 @@
-//! The values of a Kubernetes `Secret`, whatever their names.
+//! Finds the values in a Kubernetes `Secret` object, in YAML or JSON. They are all secret, whatever their names.
 
 use std::ops::Range;
 
@@ -17,7 +17,8 @@ const REACH: usize = 48 << 10;
 
 /// The `Secret` objects of a text.
 pub(super) struct Secrets {
-    /// Where each lies, and the column of its keys; no column if it is written on one line.
+    /// The range of each object, and the column at which its keys start. An object that is written on one line has no
+    /// column.
     objects: Vec<(Range<usize>, Option<usize>)>,
 }
 
@@ -61,7 +62,8 @@ impl Secrets {
         Self { objects }
     }
 
-    /// The values below the anchor at `anchor`, if it ends the key of a Secret's data.
+    /// Returns the values under the key that ends with the literal at `anchor`, if that key is the `data` or
+    /// `stringData` of a Secret.
     pub fn values(&self, text: &[u8], anchor: Range<usize>) -> Vec<Range<usize>> {
         let index = self.objects.partition_point(|(object, _)| object.end <= anchor.start);
         let Some((_, keys)) = self.objects.get(index).filter(|(object, _)| object.start <= anchor.start) else {

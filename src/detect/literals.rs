@@ -1,7 +1,8 @@
-//! One pass over the text for every literal that a detector starts from, however many there are.
+//! Finds all the literals that detectors start from in one pass over the text, however many literals there are.
 //!
-//! At every second byte, four bytes are hashed into a table. Each literal is entered under two neighbouring windows
-//! of it, so that one of them is probed wherever the literal lies.
+//! At every second position of the text, the four bytes there are hashed and looked up in a table. Such a look-up is a
+//! *probe*, and the four bytes are a *window*. Each literal is entered in the table under two neighbouring windows of
+//! it, so one of them is probed whether the literal starts at an odd or an even position.
 
 use std::ops::Range;
 
@@ -10,19 +11,19 @@ use rustc_hash::FxHashMap;
 use super::texture;
 
 const TABLE_BITS: u32 = 19;
-/// Keeps the five bits of each byte that tell letters apart, in either case.
+/// This mask keeps the five bits of each byte that tell letters apart, so that upper and lower case become the same.
 const FOLD: u32 = 0x1f1f_1f1f;
 const NO_ENTRY: u32 = u32::MAX;
 
 #[derive(Clone)]
 struct Entry<T> {
     owner: T,
-    /// Where in the literal the window starts; -1 is the byte before it.
+    /// Where in the literal the window starts. An offset of -1 means the byte before the literal.
     offset: i32,
     next: u32,
 }
 
-/// A set of literals, each with an owner that checks its hits.
+/// A set of literals. Each has an owner, which is told of possible matches and must check them.
 #[derive(Clone)]
 pub(super) struct Literals<T> {
     table: Box<[bool; 1 << TABLE_BITS]>,
@@ -35,16 +36,17 @@ fn window(bytes: &[u8], at: usize) -> u32 {
     u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
 }
 
-/// A hash of the first three bytes plus the fourth, so that a text's windows share few cache lines.
+/// Returns a window's index in the table. The first three bytes are hashed and the fourth is added, so that the windows
+/// of a text touch few cache lines.
 #[inline(always)]
 fn slot(window: u32) -> usize {
     (u64::from(window & FOLD).wrapping_mul(0x009e_3779 << 40 | 1 << (40 - TABLE_BITS)) >> (64 - TABLE_BITS)) as usize
 }
 
-/// How unlike a part of a word these bytes are once they are folded.
+/// Scores how rare these bytes are in ordinary text, once they have been folded with `FOLD`.
 fn rarity(bytes: &[u8]) -> usize {
     let folded: Vec<u8> = bytes.iter().map(|byte| byte & FOLD as u8 | 0x60).collect();
-    // By frequency in code. A space folds to the backtick, and an underscore to DEL.
+    // The letters are ordered by their frequency in code. A space folds to the backtick, and an underscore to DEL.
     let rank = |&byte: &u8| memchr::memchr(byte, b"`etsrinaolcdp\x7fumfghbvykwxjqz").unwrap_or(20);
     let pairs: usize = folded.split(|byte| !byte.is_ascii_lowercase()).map(texture::rare_pairs).sum();
     folded.iter().map(rank).sum::<usize>() + 12 * pairs
@@ -70,7 +72,8 @@ impl<T: Copy> Literals<T> {
         self.add_at(literal, offset, owner);
     }
 
-    /// Adds a literal by its five bytes from `offset` on. One that lies outside the literal stands for any byte.
+    /// Adds a literal under the two windows that make up its five bytes from `offset` on. A position outside the
+    /// literal stands for any byte.
     pub fn add_at(&mut self, literal: &[u8], offset: i32, owner: T) {
         for offset in [offset, offset + 1] {
             let bytes = [0, 1, 2, 3].map(|index| literal.get((offset + index) as usize).copied());
@@ -83,7 +86,7 @@ impl<T: Copy> Literals<T> {
         }
     }
 
-    /// A bit for each of the 32 probes in `block`.
+    /// Makes the 32 probes in `block`, and returns a bit for each one that hit.
     #[inline(never)]
     fn probe(&self, block: &[u8; 66]) -> u32 {
         let mut hits = 0;
@@ -93,8 +96,8 @@ impl<T: Copy> Literals<T> {
         hits
     }
 
-    /// Calls `report(owner, offset, at)` where byte `offset` of a literal may lie at `at`, for `at` in `probes`.
-    /// No literal is missed, but a report can be wrong.
+    /// Probes the positions in the range `probes`. Calls `report(owner, offset, at)` wherever byte `offset` of a
+    /// literal may lie at position `at`. No literal is missed, but a report can be a false alarm.
     pub fn search(&self, text: &[u8], probes: Range<usize>, mut report: impl FnMut(T, isize, usize)) {
         let end = probes.end.min(text.len());
         for at in (probes.start..end).step_by(64) {

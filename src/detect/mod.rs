@@ -1,16 +1,22 @@
-//! Finds secrets in bytes and gives each a placeholder of the same length. No I/O.
+//! Finds secrets in bytes, and gives each a placeholder of the same length. This module does no I/O.
 //!
-//! `scanner` and `stream` cut their input into stretches, and `search` runs over each: one pass of `literals`
-//! finds every place worth a look, and hands it to a detector.
+//! An [`Engine`] holds the rules and the known values. [`Scanner`] applies it to a file, and [`Stream`] to a program's
+//! output. Both cut their input into stretches and run [`search`] on each. The search makes one pass with [`literals`]
+//! to find every place that is worth a closer look, and hands each place to one detector:
+//! - [`catalog`] knows the token formats of providers;
+//! - [`setting`] finds values whose name suggests a secret;
+//! - [`pem`], [`url`] and [`kubernetes`] find private keys, passwords in URLs and Kubernetes Secrets;
+//! - [`known`] finds the known values, in any encoding.
+//!
+//! The user's rules in [`custom`] run after those, and [`placeholder`] then makes the placeholders. A value is *strong*
+//! if it is too random to guess, and *weak* otherwise. Only a strong value's placeholder depends on the value.
 
 mod assignment;
 mod catalog;
-mod context;
 mod custom;
 pub(crate) mod dotenv;
 mod env_keys;
 mod found;
-mod gate;
 pub(crate) mod gitleaks;
 mod harvest;
 mod inert;
@@ -21,6 +27,7 @@ mod literals;
 mod names;
 mod pem;
 mod placeholder;
+mod prefilter;
 mod scanner;
 mod search;
 mod setting;
@@ -29,6 +36,7 @@ mod stream;
 mod tests;
 mod texture;
 mod url;
+mod value;
 mod wide;
 
 use std::sync::Arc;
@@ -64,7 +72,7 @@ impl Span {
 
     /// Whether this is the next line of the key block that `previous` is in.
     pub fn continues(&self, previous: &Self) -> bool {
-        // The two markers between one key and the next are longer than this.
+        // The end marker of one key and the start marker of the next are together longer than this gap.
         *self.rule == *pem::RULE && self.rule == previous.rule && self.start - previous.end() < 50
     }
 }
@@ -85,18 +93,19 @@ struct Rules {
     hash: blake3::Hash,
 }
 
-/// The rules of a policy and the known values of a project. Cheap to clone.
+/// Finds secrets by the rules of a policy and the known values of a project. It is cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Engine {
     rules: Arc<Rules>,
     known: Arc<[known::Pattern]>,
     literals: Arc<Literals<Owner>>,
-    gate: Option<Arc<gate::Gate>>,
+    prefilter: Option<Arc<prefilter::Prefilter>>,
     fingerprint: u64,
 }
 
 impl Engine {
-    /// `key` keys the hash in strong placeholders. `allow` matches values that are not secrets.
+    /// Creates an engine with no known values. `key` is the key of the hash in strong placeholders, and `allow` matches
+    /// values that are not secrets.
     pub fn new(key: [u8; 32], custom: &[CustomRule], allow: &[LazyRegex]) -> Self {
         let mut hash = blake3::Hasher::new_keyed(&key);
         hash.update(env!("CARGO_PKG_VERSION").as_bytes()).update(catalog::SOURCE.as_bytes());
@@ -104,11 +113,11 @@ impl Engine {
         let (trusted, untrusted) = custom.iter().cloned().partition(|rule| rule.trusted);
         let (trusted, untrusted) = (CustomRules::new(trusted), CustomRules::new(untrusted));
         let rules = Arc::new(Rules { key, trusted, untrusted, allow: allow.into(), hash: hash.finalize() });
-        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), gate: None, fingerprint: 0 }
+        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), prefilter: None, fingerprint: 0 }
             .with_known(&[])
     }
 
-    /// This engine with `values` as its known values. Those that could be guessed are left out.
+    /// Returns a copy of this engine that has `values` as its known values. Values that could be guessed are left out.
     pub fn with_known(&self, values: &[Secret]) -> Self {
         let parts = values.iter().flat_map(|value| value.expose().chunks(known::MAX_LEN));
         let mut parts: Vec<_> = parts.filter(|part| known::is_strong(part) && !self.allows(part)).collect();
@@ -127,11 +136,11 @@ impl Engine {
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());
-        let gate = gate::Gate::new(&patterns).map(Arc::new);
-        Self { rules: self.rules.clone(), known: patterns.into(), literals, gate, fingerprint }
+        let prefilter = prefilter::Prefilter::new(&patterns).map(Arc::new);
+        Self { rules: self.rules.clone(), known: patterns.into(), literals, prefilter, fingerprint }
     }
 
-    /// The same in every run, unless the rules, the key or the known values differ.
+    /// Returns a number that is the same in every run, unless the rules, the key or the known values differ.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }

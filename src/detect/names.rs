@@ -1,4 +1,7 @@
-//! What the name of a variable, key or flag says about its value.
+//! Decides what the name of a variable, key or flag says about its value.
+//!
+//! The name is split into words, which are read from left to right. `db_password` suggests a secret, but
+//! `password_length` does not.
 
 use super::inert::listed;
 use super::texture::pieces;
@@ -7,36 +10,36 @@ use super::texture::pieces;
 pub(super) const STEMS: [&str; 12] =
     ["pass", "pwd", "secret", "token", "key", "auth", "creden", "creds", "psk", "_pat", "_pw", "rootpw"];
 
-/// From the most telling name to the least.
+/// What a name says about its value, from the strongest hint at a secret to the weakest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Meaning {
-    /// `db_password`, `client_secret`: the value may be a word.
+    /// With a name such as `db_password` or `client_secret`, even an ordinary word is a secret.
     Password,
-    /// `api_key`, `access_token`: a credential, though seldom a word.
+    /// With a name such as `api_key` or `access_token`, the value is a credential, but seldom a word.
     Credential,
-    /// `token`, `auth`, `stripe_key`: a credential if it looks like one.
+    /// With a name such as `token`, `auth` or `stripe_key`, the value is a credential only if it looks like one.
     Token,
-    /// `key` alone, which more often names an entry in a table.
+    /// The name is `key` alone, which more often means an entry in a table.
     Key,
 }
 
 /// Before `key` or `token`, these make it a credential.
 const ISSUED: &str = "api access secret private priv auth master encryption signing license licence account app \
     application admin service shared preshared subscription consumer deploy bot refresh bearer session security webhook";
-/// Before `key` or `token`, these say that it is none.
+/// Before `key` or `token`, these words say that the value is not a credential.
 const HARMLESS: &str = "pub site foreign cache sort partition row object idempotency index lookup hot short translation \
     message gpg pgp host kms next page prev continuation pagination sync csrf xsrf cancel cancellation request change \
     action socket websocket";
-/// Before `key`, these mostly name an entry in a table, but a cloud's access keys too.
+/// Before `key`, these words mostly mean an entry in a table, but sometimes a cloud's access key.
 const AMBIGUOUS: &str = "primary map group storage bucket project";
 /// Before `secret`, these name a secret that is kept elsewhere, or ask about one.
 const NAMING: &str = "existing pull tls has is use no";
-/// Before `pass`, these make it a round of work.
+/// Before `pass`, these words show that it does not mean a password, as in `render_pass`.
 const ROUNDS: &str = "render first second multi single low high proxy fastcgi uwsgi by compiler must should all test";
-/// After the telling word, these leave its meaning as it is.
+/// After the word that suggests a secret, these words leave its meaning as it is, as in `password_prod`.
 const VARIANTS: &str = "prod production dev development staging stage test live local old new value plain plaintext \
     text raw data base b hex key admin root user db confirmation primary secondary v";
-/// After the telling word, these say that the value is something about the secret.
+/// After the word that suggests a secret, these words say that the value only describes the secret, as in `token_url`.
 const ABOUT: &str = "id ids name names file filename path dir url uri endpoint host domain type kind length len size count \
     limit min max hash hashed digest sha md checksum fingerprint thumbprint ref arn field param header prefix suffix label \
     hint message error policy pattern regex re format mode method alg algorithm provider version env var variable \

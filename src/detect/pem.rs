@@ -1,4 +1,6 @@
-//! Private key blocks, however they are quoted, escaped, indented or prefixed.
+//! Finds private key blocks, however they are quoted, escaped, indented or prefixed.
+//!
+//! Each line of a key's base64 body is reported separately, so that the markers and the line breaks stay readable.
 
 use std::ops::Range;
 
@@ -15,12 +17,14 @@ pub(super) const PUTTY_BEGIN: &str = "Private-Lines: ";
 /// `-----BEGIN ` in base64.
 pub(super) const ENCODED_BEGIN: &str = "LS0tLS1CRUdJTi";
 
-/// The most text between two lines of a body: a log's prefix, or the code around a string.
+/// At most this much other text may stand between two lines of a body, such as a log's prefix or the code around a
+/// string.
 const MAX_GAP: usize = 200;
 const FULL_LINE: usize = 40;
 const HEADERS: [&str; 5] = ["Proc-Type:", "DEK-Info:", "Version:", "Comment:", "Subject:"];
 
-/// The lines of the body of the block whose marker starts at `at`; none unless it is a private key.
+/// Returns the lines of the body of the block whose marker starts at `at`. There are none unless the block is a private
+/// key.
 pub(super) fn lines(text: &[u8], at: usize) -> Vec<Range<usize>> {
     let header = head(&text[at..], 64);
     let start = if header.starts_with(ENCODED_BEGIN.as_bytes()) {
@@ -51,7 +55,8 @@ fn line_len(text: &[u8]) -> usize {
     }
 }
 
-/// The length of what can stand between lines without being text: space, quotes, escapes, comment marks.
+/// Returns the length of the *glue* at the start of `text`. Glue is what may separate the lines of a body without being
+/// text: space, quotes, escapes and comment marks.
 fn glue_len(text: &[u8]) -> usize {
     match text {
         [b'\\', b'n' | b'r' | b't', ..] | [b'/', b'/', b' ', ..] => 2,
@@ -63,7 +68,7 @@ fn glue_len(text: &[u8]) -> usize {
     }
 }
 
-/// The lines of a body from `at` on. `resumed` says that lines of it came before.
+/// Returns the lines of a key's body from `at` on. `resumed` says that the body began before `at`.
 pub(super) fn body(text: &[u8], mut at: usize, resumed: bool) -> Vec<Range<usize>> {
     let mut lines: Vec<Range<usize>> = Vec::new();
     let mut last_end = at;

@@ -1,20 +1,29 @@
-//! Placeholders: letters and digits of the secret's length, none a prefix of another.
+//! Makes and recognises placeholders.
 //!
-//! The long form is `REDACTED`, a letter for the length and a tag. Where that leaves the tag too little room,
-//! the short form is `XX`, a character for the length and a tag; at four bytes it is `XQ` and a tag.
+//! A placeholder consists of letters and digits, and is exactly as long as the secret. No placeholder is a prefix of
+//! another. Each is a marker followed by a *tag*, which tells it from the others in the file. The tag of a strong value
+//! comes from a keyed hash of the value. The tag of a weak value comes from the file's name and the text before the
+//! value.
+//!
+//! In the long form, the marker is `REDACTED` and a letter for the length. Where that leaves too little room for the
+//! tag, the short form is used: `XX` and a character for the length, or `XQ` at a length of four bytes.
 
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use bstr::ByteSlice;
 use regex::bytes::{Match, Regex};
 use rustc_hash::FxHashMap;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::texture::{head, run, run_back, tail};
+use super::found::{Form, Found};
+use super::texture::{BOM, head, last_line, run, run_back, tail};
+use super::{Engine, Span};
 
 const LABEL: &[u8] = b"REDACTED";
-/// No vowels and no `p`, so that a tag never spells a name that a detector reacts to.
+/// The symbols of a tag. There are no vowels and no `p`, so that a tag never spells a name that a detector reacts to.
 const TAG: &[u8; 48] = b"0123456789bcdfghjklmnqrstvwxzBCDFGHJKLMNQRSTVWXZ";
 const LENGTHS: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
 /// The room that the long form keeps for a hash of the value.
@@ -24,7 +33,8 @@ const ROOMY: usize = 24;
 const MAX_PROBES: u64 = 64;
 
 fn long_marker(len: usize) -> Vec<u8> {
-    // At nine bytes the tag is one digit, which no longer placeholder has in that place.
+    // A placeholder of nine bytes has no letter for its length, and its tag is one digit. No longer placeholder has a
+    // digit in that place.
     [LABEL, if len == 9 { &[] } else { LENGTHS.get(len..=len).unwrap_or(b"Z") }].concat()
 }
 
@@ -38,7 +48,7 @@ fn short_marker(len: usize) -> Vec<u8> {
 
 fn tagged(mut marker: Vec<u8>, len: usize, mut next: impl FnMut() -> u8) -> Box<[u8]> {
     let symbols = if marker == LABEL { &TAG[..10] } else { TAG };
-    // A tag says nothing more after this many symbols, so a long one is padded.
+    // A tag has at most 32 symbols, and the rest of a longer placeholder is padding.
     marker.resize_with(len.min(marker.len() + 32), || symbols[usize::from(next()) % symbols.len()]);
     marker.resize(len, b'X');
     marker.into()
@@ -102,9 +112,10 @@ pub(super) fn touches(text: &[u8], range: &Range<usize>) -> bool {
 /// Hands out the placeholders of one file, so that different values never share one.
 #[derive(Clone, Default)]
 pub(super) struct Mint {
-    /// The placeholders with little room for a tag, and for strong ones the hash that each stands for.
+    /// The placeholders in use that are short enough to collide. A strong one has the hash of the value that it stands
+    /// for.
     taken: FxHashMap<Box<[u8]>, Option<[u8; 32]>>,
-    /// For each weak seed, the probes used up.
+    /// For each seed and length of a weak placeholder, how many candidates have been used up.
     probes: FxHashMap<(u64, usize), u64>,
 }
 
@@ -115,7 +126,8 @@ impl Mint {
         loop {
             let mut placeholder = weak(len, seed, *used);
             *used += 1;
-            // Thousands of short passwords in one file use up the short form, so its marker gives way to more tag.
+            // Thousands of short passwords in one file can use up the short form. The marker's second character then
+            // becomes part of the tag.
             if *used > last && len > 1 {
                 placeholder[1] = TAG[xxh3_64_with_seed(&used.to_le_bytes(), seed) as usize % TAG.len()];
             }
@@ -140,5 +152,35 @@ impl Mint {
             tag = *blake3::hash(&tag).as_bytes();
         }
         strong(prefix, len, &tag)
+    }
+}
+
+/// Gives the findings of one file their placeholders.
+#[derive(Clone, Default)]
+pub(super) struct Labels {
+    /// A hash of the file's name.
+    seed: u64,
+    mint: Mint,
+}
+
+impl Labels {
+    pub fn new(path: &Path) -> Self {
+        Self { seed: xxh3_64(path.file_name().unwrap_or_default().as_bytes()), mint: Mint::default() }
+    }
+
+    /// Returns the span for `found`, with its offset in `text`. `masked` is the end of the previous span.
+    pub fn span(&mut self, engine: &Engine, text: &[u8], masked: usize, found: Found) -> Span {
+        let value = &text[found.range.clone()];
+        let before = last_line(&text[masked..found.range.start], 128);
+        let seed = xxh3_64_with_seed(before.strip_prefix(BOM).unwrap_or(before).trim_ascii_start(), self.seed);
+        let placeholder = match found.form {
+            Form::Weak => self.mint.weak(value.len(), seed),
+            Form::Number => [b"\"", &*self.mint.weak(value.len() - 2, seed), b"\""].concat().into(),
+            Form::Strong { prefix } => {
+                self.mint.strong(&value[..prefix], value.len(), blake3::keyed_hash(&engine.rules.key, value).into())
+            }
+            Form::Line(tag) => self.mint.strong(b"", value.len(), tag),
+        };
+        Span { start: found.range.start as u64, placeholder, strong: found.is_strong(), rule: found.rule }
     }
 }

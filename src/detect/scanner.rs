@@ -1,63 +1,31 @@
 //! Scans a file of any size in bounded memory.
 //!
-//! A file is cut into blocks at fixed offsets, and each is searched with a fixed margin around it. So the
-//! result cannot depend on the chunks in which the file arrives.
+//! The file is cut into blocks at offsets that are always the same. Each block is searched together with a margin on
+//! both sides, and the block with its margins is called a *window*. So the result does not depend on the chunks in
+//! which the file arrives.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
-
 use super::found::{Form, Found};
 use super::kind::{Kind, Syntax};
-use super::placeholder::Mint;
+use super::placeholder::Labels;
 use super::search::LOOK_BACK;
-use super::texture::{BOM, last_line};
 use super::wide::Wide;
 use super::{Engine, Span, env_keys, pem};
 
 const BLOCK: usize = 128 << 10;
 const MARGIN: usize = 64 << 10;
 
-/// Gives findings their placeholders.
-#[derive(Clone)]
-pub(super) struct Labels {
-    /// A hash of the file's name.
-    seed: u64,
-    mint: Mint,
-}
-
-impl Labels {
-    pub fn new(path: &Path) -> Self {
-        Self { seed: xxh3_64(path.file_name().unwrap_or_default().as_bytes()), mint: Mint::default() }
-    }
-
-    /// The span for `found`, at its offset in `text`. `masked` is the end of the span before it.
-    pub fn span(&mut self, engine: &Engine, text: &[u8], masked: usize, found: Found) -> Span {
-        let value = &text[found.range.clone()];
-        let before = last_line(&text[masked..found.range.start], 128);
-        let seed = xxh3_64_with_seed(before.strip_prefix(BOM).unwrap_or(before).trim_ascii_start(), self.seed);
-        let placeholder = match found.form {
-            Form::Weak => self.mint.weak(value.len(), seed),
-            Form::Number => [b"\"", &*self.mint.weak(value.len() - 2, seed), b"\""].concat().into(),
-            Form::Strong { prefix } => {
-                self.mint.strong(&value[..prefix], value.len(), blake3::keyed_hash(&engine.rules.key, value).into())
-            }
-            Form::Line(tag) => self.mint.strong(b"", value.len(), tag),
-        };
-        Span { start: found.range.start as u64, placeholder, strong: found.is_strong(), rule: found.rule }
-    }
-}
-
 /// One reading of a file, block by block. Positions are relative to the window, which starts at `base`.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Pass {
     syntax: Syntax,
     labels: Labels,
     /// The bytes from `base` on, when the file comes in chunks.
     buffer: Vec<u8>,
     base: u64,
+    /// Where in the window the current block starts.
     block: usize,
     /// The end of the last span.
     masked: usize,
@@ -70,18 +38,7 @@ struct Pass {
 
 impl Pass {
     fn new(path: &Path) -> Self {
-        let (syntax, labels) = (Kind::of(path).0, Labels::new(path));
-        Self {
-            syntax,
-            labels,
-            buffer: Vec::new(),
-            base: 0,
-            block: 0,
-            masked: 0,
-            pending: Vec::new(),
-            open: None,
-            spans: Vec::new(),
-        }
+        Self { syntax: Kind::of(path).0, labels: Labels::new(path), ..Self::default() }
     }
 
     fn window_len(&self) -> usize {
@@ -180,7 +137,8 @@ pub(crate) struct Scanner {
     /// The file's start until the encoding is known; after that, the start of a split code unit.
     held: Vec<u8>,
     begun: bool,
-    /// A second reading, of a file with a byte order mark. The first goes on, as tools append ASCII to such files.
+    /// A second reading of a file that has a UTF-16 or UTF-32 byte order mark. The file is still read as plain bytes
+    /// too, because tools append ASCII to such files.
     wide: Option<(Wide, Box<Reader>)>,
 }
 
@@ -239,17 +197,18 @@ impl Scanner {
 }
 
 impl Engine {
-    /// `path` is relative to the project.
+    /// Returns a scanner for the file at `path`, which is relative to the project.
     pub fn scanner(&self, path: &Path) -> Scanner {
         Scanner::new(self, Reader::Rules(Pass::new(path)))
     }
 
-    /// For an emptied file under `env_files = "keys"`: masks all but names and harmless values.
+    /// Returns a scanner for an emptied file under `env_files = "keys"`. It masks everything except names and harmless
+    /// values.
     pub fn env_scanner(&self, path: &Path) -> Scanner {
         Scanner::new(self, Reader::Keys(env_keys::Reader::new(path)))
     }
 
-    /// What a scanner finds in `bytes`, with no copy of them.
+    /// Returns what a scanner would find in `bytes`, without copying them.
     pub fn scan(&self, path: &Path, bytes: &[u8]) -> Vec<Span> {
         if Wide::of(bytes).is_none() {
             return Pass::new(path).finish(self, bytes);

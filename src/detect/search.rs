@@ -1,4 +1,7 @@
 //! Runs every detector over one stretch of text.
+//!
+//! An *anchor* is a literal at which a built-in detector starts, such as `://` or a token's prefix. One pass finds the
+//! anchors and the known values, and each anchor is handed to its detector. The user's rules run afterwards.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
@@ -9,13 +12,14 @@ use super::kind::Syntax;
 use super::kubernetes::{self, Secrets};
 use super::literals::Literals;
 use super::texture::{head, is_quote, run};
-use super::{Engine, KNOWN_RULE, context, names, pem, placeholder, url};
+use super::{Engine, KNOWN_RULE, names, pem, placeholder, setting, url};
 
 /// No finding starts further than this before the literal that led to it.
 pub(super) const LOOK_BACK: usize = 4096;
 /// The longest match of a custom rule that is sure to be found.
 const CUSTOM_REACH: usize = 8192;
-/// After this many rules have failed in one unbroken run, the rest see only `SHORT_REACH` bytes of it.
+/// After this many rules have failed in one run of text without spaces, further rules see only `SHORT_REACH` bytes of
+/// it. That keeps the time linear.
 const MAX_TRIES: usize = 16;
 const SHORT_REACH: usize = 512;
 
@@ -93,8 +97,8 @@ pub(super) fn first_prefix(text: &[u8], from: usize) -> Option<usize> {
     first
 }
 
+#[derive(Default)]
 struct Search<'a> {
-    engine: &'a Engine,
     text: &'a [u8],
     syntax: Syntax,
     found: Vec<Found>,
@@ -108,16 +112,16 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn anchor(&mut self, detector: Detector, literal: Range<usize>) {
+    fn anchor(&mut self, engine: &Engine, detector: Detector, literal: Range<usize>) {
         let (text, syntax) = (self.text, self.syntax);
         match detector {
             Detector::Rule(index) if literal.start >= self.rule_end => self.rule(index, literal),
             _ if syntax == Syntax::Dependency => {}
             Detector::Name if literal.start >= self.name_end && syntax != Syntax::Lock => {
-                self.name_end = context::find(text, literal, syntax, &mut self.found);
+                self.name_end = setting::find(text, literal, syntax, &mut self.found);
             }
             Detector::Key => {
-                self.found.extend(self.engine.key_lines(text, pem::lines(text, literal.start), pem::RULE.into()))
+                self.found.extend(engine.key_lines(text, pem::lines(text, literal.start), pem::RULE.into()))
             }
             Detector::Url => {
                 let credential = url::credential(text, literal.end, syntax);
@@ -174,25 +178,14 @@ impl Engine {
 
     /// What the built-in and trusted rules and the known values find from the literals in `probes`.
     pub(super) fn search_trusted(&self, text: &[u8], probes: Range<usize>, syntax: Syntax) -> Vec<Found> {
-        let mut search = Search {
-            engine: self,
-            text,
-            syntax,
-            found: Vec::new(),
-            name_end: 0,
-            rule_end: 0,
-            data_end: 0,
-            run_end: 0,
-            tries: 0,
-            secrets: None,
-        };
+        let mut search = Search { text, syntax, ..Search::default() };
         let mut known = Vec::new();
         let anchors = &*ANCHORS;
         let mut report = |owner, offset, probe| match owner {
             Owner::Anchor(index) => {
                 let anchor = &anchors[index as usize];
                 if let Some(literal) = anchor.at(text, offset, probe) {
-                    search.anchor(anchor.detector, literal);
+                    search.anchor(self, anchor.detector, literal);
                 }
             }
             Owner::Known(index) => {
@@ -202,8 +195,9 @@ impl Engine {
                 known.extend(parts.into_iter().flatten().map(|part| Found::new(part, KNOWN_RULE, form)));
             }
         };
-        let gate = self.gate.as_ref().filter(|_| matches!(syntax, Syntax::Source | Syntax::Dependency | Syntax::Lock));
-        for part in gate.map_or_else(|| vec![probes.clone()], |gate| gate.parts(text, probes.clone())) {
+        let prefilter =
+            self.prefilter.as_ref().filter(|_| matches!(syntax, Syntax::Source | Syntax::Dependency | Syntax::Lock));
+        for part in prefilter.map_or_else(|| vec![probes.clone()], |prefilter| prefilter.parts(text, probes.clone())) {
             self.literals.search(text, part, &mut report);
         }
         let mut found = search.found;
@@ -219,8 +213,8 @@ impl Engine {
         });
     }
 
-    /// Adds to `found` what the literals in `probes` lead to, and leaves it sorted and disjoint.
-    /// `masked` is the end of the last span that the caller has taken out of it.
+    /// Searches from the literals in the range `probes`, adds the findings to `found`, and leaves that sorted and free
+    /// of overlaps. `masked` is the end of the last finding that the caller has already taken out of `found`.
     pub(super) fn search(
         &self,
         text: &[u8],
@@ -243,7 +237,8 @@ impl Engine {
         let start = probes.start.saturating_sub(1);
         let mut more = Vec::new();
         self.rules.untrusted.find(&blanked[start..], probes.start - start..probes.end - start, &mut more);
-        // Only the parts between the blanks, so that no other finding changes its extent or its placeholder.
+        // Only the parts of a match between the blanks are kept, so that an untrusted rule cannot change the extent or
+        // the placeholder of another finding.
         let mut parts = Vec::new();
         for one in more {
             let mut at = start + one.range.start;

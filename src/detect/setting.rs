@@ -1,22 +1,26 @@
-//! Where the value of a telling name ends, and how far its surroundings vouch for it.
+//! Finds secrets that only their name gives away, such as `password: hunter2`.
+//!
+//! A *setting* is such a name together with its value. This module works out where the value ends, and from the text
+//! around it how much the value must look like a secret. [`super::value`] then judges the value.
 
 use std::ops::Range;
 
 use bstr::ByteSlice;
 
 use super::assignment::{self, Link, Opening};
-use super::context::{Bar, is_mixed, is_secret};
+use super::found::{Form, Found};
 use super::inert::{self, listed};
 use super::kind::Syntax;
 use super::names::{self, Meaning};
 use super::texture::{BOM, head, is_blank, is_quote, last_line, run, tail};
+use super::value::{Bar, is_mixed, is_secret};
 
 /// A value is judged by this many bytes, so that a line full of names takes linear time.
-pub(super) const JUDGED: usize = 512;
+const JUDGED: usize = 512;
 const MAX_BLOCK: usize = 32 << 10;
 
 /// A name with the start of its value.
-pub(super) struct Setting<'a> {
+struct Setting<'a> {
     text: &'a [u8],
     syntax: Syntax,
     name: &'a [u8],
@@ -24,31 +28,32 @@ pub(super) struct Setting<'a> {
     before: &'a [u8],
     /// Whether a quote ends the name.
     name_quoted: bool,
-    pub value: Opening<'a>,
+    value: Opening<'a>,
 }
 
 impl<'a> Setting<'a> {
-    /// The setting whose name holds `text[inside]` and ends at `name_end`, if that name tells of a secret.
-    pub fn at(text: &'a [u8], inside: usize, name_end: usize, syntax: Syntax) -> Option<(Self, Meaning)> {
+    /// Returns the setting whose name holds `text[inside]` and ends at `name_end`, if that name suggests a secret.
+    fn at(text: &'a [u8], inside: usize, name_end: usize, syntax: Syntax) -> Option<(Self, Meaning)> {
         let mut value =
             assignment::opening(text, name_end).filter(|value| !is_hopeless(value, &text[value.start..], syntax))?;
         let start = assignment::name_start(text, inside);
         let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));
-        // In prose, the word before the name belongs to it, and a full stop ends it.
+        // This is prose if the name ends in a full stop, or follows a word such as `GPG` that makes a key harmless.
         let is_prose = name.ends_with(b".") && value.link == Link::Space
             || before.strip_suffix(b" ").is_some_and(names::ends_harmlessly);
-        // One field of many, as in `arn:aws:secretsmanager:…:secret:name`.
+        // The name may be just one field of many, as in `arn:aws:secretsmanager:…:secret:name`.
         let is_field = value.link == Link::Colon && before.ends_with(b":") && value.start == name_end + 1;
         let meaning = names::meaning(name).filter(|_| !is_prose && !is_field)?;
         let meaning = if syntax == Syntax::Command && value.link != Link::Space { Meaning::Password } else { meaning };
-        // `${NAME:-default}`
+        // In `${NAME:-default}`, the dash is not part of the value.
         value.start += usize::from(before.ends_with(b"${") && text[value.start..].starts_with(b"-"));
         let name_quoted = is_quote(text[name_end]) || text[name_end] == b'\\';
         Some((Self { text, syntax, name, before, name_quoted, value }, meaning))
     }
 
-    /// If the value is a YAML block, its lines; none unless they are a secret.
-    pub fn block(&self, meaning: Meaning) -> Option<Vec<Range<usize>>> {
+    /// Returns `None` unless the value is a YAML block. Otherwise it returns the block's lines if they are a secret,
+    /// and no lines if they are not.
+    fn block(&self, meaning: Meaning) -> Option<Vec<Range<usize>>> {
         let rest = head(&self.text[self.value.start..], JUDGED);
         let marked =
             matches!(rest, [b'|' | b'>', ..]) && assignment::is_block_marker(&rest[..assignment::line_len(rest)]);
@@ -63,7 +68,7 @@ impl<'a> Setting<'a> {
     }
 
     /// The value, if JSON or TOML holds it as a number.
-    pub fn bare_number(&self) -> Option<Range<usize>> {
+    fn bare_number(&self) -> Option<Range<usize>> {
         let start = self.value.start;
         let rest = head(&self.text[start..], 64);
         let len = run(rest, |byte| byte.is_ascii_digit());
@@ -71,7 +76,7 @@ impl<'a> Setting<'a> {
             && rest.get(len).is_none_or(|byte| b",}\n\r ".contains(byte))
             && self.syntax == Syntax::Quoted
             && self.value.quote.is_none()
-            && matches!(self.value.link, Link::Colon | Link::Equals | Link::Tight)
+            && matches!(self.value.link, Link::Colon | Link::Equals | Link::Bare)
             && self.enclosing_quote().is_none()
             && !tail(self.before, 2).contains(&b'\\');
         bare.then_some(start..start + len)
@@ -98,25 +103,25 @@ impl<'a> Setting<'a> {
     }
 
     fn in_query(&self) -> bool {
-        self.value.link == Link::Tight
+        self.value.link == Link::Bare
             && (self.before.ends_with(b"?") || self.before.ends_with(b"&") || self.before.ends_with(b"&amp;"))
     }
 
-    /// `Server=db;User Id=sa;Password=…`
+    /// Whether the name is part of a connection string such as `Server=db;User Id=sa;Password=…`.
     fn in_connection_string(&self) -> bool {
         let has = |part| self.before.to_ascii_lowercase().contains_str(part);
-        self.value.link == Link::Tight
+        self.value.link == Link::Bare
             && self.before.trim_ascii_end().ends_with(b";")
             && ["server=", "source=", "host=", "uid=", "user id=", "database=", "endpoint="].into_iter().any(has)
     }
 
     /// The length of the value in `rest` and the bar that it must pass, or `None` if it is an expression.
-    pub fn extent(&self, rest: &[u8]) -> Option<(usize, Bar)> {
+    fn extent(&self, rest: &[u8]) -> Option<(usize, Bar)> {
         let link = self.value.link;
         let bar = match self.syntax {
             Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command => Bar::Any,
             Syntax::Text => Bar::Unusual,
-            // What a manual quotes is a code sample.
+            // A quoted value in a manual is a code sample, so only an unquoted one gets the lower bar.
             Syntax::Manual
                 if self.value.quote.is_none()
                     && rest.iter().take_while(|&&byte| byte > b' ').any(u8::is_ascii_digit) =>
@@ -140,11 +145,11 @@ impl<'a> Setting<'a> {
         let is_next_key = self.value.below && after.trim_ascii_start().starts_with(b":");
         // In a list of strings, one that ends in `key` does not name the next.
         let call = self.before.trim_end_with(|c| "'\"` \\".contains(c));
-        if link == Link::Loose && self.name_quoted && (call.is_empty() || call.ends_with(b",")) {
+        if link == Link::Other && self.name_quoted && (call.is_empty() || call.ends_with(b",")) {
             return None;
         }
         let setting = match link {
-            Link::Loose => call.ends_with(b"define("),
+            Link::Other => call.ends_with(b"define("),
             Link::Space => quote != b"`" && (self.is_flag() || self.starts_line()),
             _ => closed || len == rest.len(),
         };
@@ -153,7 +158,7 @@ impl<'a> Setting<'a> {
 
     fn unquoted_extent(&self, rest: &[u8], bar: Bar) -> Option<(usize, Bar)> {
         let (link, syntax) = (self.value.link, self.syntax);
-        if link == Link::Loose && self.name_quoted {
+        if link == Link::Other && self.name_quoted {
             return None;
         }
         let code = matches!(syntax, Syntax::Source | Syntax::Quoted);
@@ -180,12 +185,12 @@ impl<'a> Setting<'a> {
         if syntax == Syntax::Config
             && enclosing.is_none()
             && self.starts_line()
-            && link != Link::Loose
+            && link != Link::Other
             && !self.is_flag()
         {
             let len = assignment::line_len(rest);
             let line = &rest[..len];
-            // A YAML tag, alias or collection, or a directive with several arguments.
+            // The line may hold a YAML tag, alias or collection, or a directive with several arguments.
             let structure =
                 link == Link::Colon && matches!(line, [b'!' | b'*' | b'{' | b'[' | b'#', ..]) && !is_mixed(line);
             let directive = link == Link::Space && (line.contains(&b' ') || line.ends_with(b";"));
@@ -202,9 +207,8 @@ impl<'a> Setting<'a> {
             None => b"`\"",
         };
         let word = &rest[..assignment::word_len(rest, stops)];
-        let word = word.trim_end_with(|c| {
-            ",;".contains(c) || c == ')' && !word.contains(&b'(') || c == '.' && link != Link::Tight
-        });
+        let word = word
+            .trim_end_with(|c| ",;".contains(c) || c == ')' && !word.contains(&b'(') || c == '.' && link != Link::Bare);
         let ends_line =
             rest[word.len()..].trim_start_with(|c| " \t.,;`".contains(c)).first().is_none_or(|&byte| byte < b' ');
         let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
@@ -212,10 +216,10 @@ impl<'a> Setting<'a> {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
 
             Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
-            Link::Space | Link::Loose => Bar::Random,
-            // A target in a Makefile.
+            Link::Space | Link::Other => Bar::Random,
+            // A name and a colon at the very start of a line are probably a target in a Makefile.
             Link::Colon if syntax == Syntax::Shell && self.before.is_empty() => Bar::Random,
-            Link::Tight if bar == Bar::Any && !word.contains(&b'(') => bar,
+            Link::Bare if bar == Bar::Any && !word.contains(&b'(') => bar,
             _ if inert::is_code(word) => return None,
             Link::Colon if flow && syntax == Syntax::Config => bar,
             Link::Equals if syntax == Syntax::Shell && self.starts_line() => bar,
@@ -230,7 +234,7 @@ impl<'a> Setting<'a> {
             {
                 bar
             }
-            Link::Tight => Bar::Unusual,
+            Link::Bare => Bar::Unusual,
             _ if plain => Bar::Random,
             _ => Bar::Unusual,
         };
@@ -238,14 +242,42 @@ impl<'a> Setting<'a> {
     }
 }
 
-/// A quick look at the start of a value, where nearly every name in code and data ends.
+/// Whether the start of a value already shows that it is no secret. This quick check rules out nearly every name in
+/// code and data.
 fn is_hopeless(value: &Opening, rest: &[u8], syntax: Syntax) -> bool {
     let word = head(rest, run(head(rest, 16), |byte| byte > b' ' && !is_quote(byte)));
     let identifier = run(word, |byte| byte.is_ascii_alphabetic() || byte == b'_');
     let is_plain = identifier < 12 && word.get(identifier).is_none_or(|byte| b"(),;.:[]{}".contains(byte));
     match (syntax, value.link) {
-        (Syntax::Command, _) | (_, Link::Tight | Link::Element) => word.is_empty() && value.quote.is_none(),
+        (Syntax::Command, _) | (_, Link::Bare | Link::Element) => word.is_empty() && value.quote.is_none(),
         (Syntax::Source, _) => word.len() < 8 || is_plain && (value.quote.is_none() || identifier == word.len()),
         _ => value.quote.is_none() && matches!(word, [] | [b'{' | b'[']),
     }
+}
+
+/// Looks at the name that holds `text[stem]`, and reports its value if that is a secret. Returns where to look for
+/// the next name.
+pub(super) fn find(text: &[u8], stem: Range<usize>, syntax: Syntax, found: &mut Vec<Found>) -> usize {
+    let name_end = assignment::name_end(text, stem.end);
+    let Some((setting, meaning)) = Setting::at(text, stem.start, name_end, syntax) else { return name_end };
+    let rule = if meaning == Meaning::Password { "password" } else { "credential" };
+    let (start, rest) = (setting.value.start, &text[setting.value.start..]);
+    if let Some(lines) = setting.block(meaning) {
+        found.extend(lines.into_iter().map(|line| Found::by_value(text, line, rule)));
+        return start;
+    }
+    if let Some(number) = setting.bare_number().filter(|_| meaning == Meaning::Password) {
+        found.push(Found::new(number, rule, Form::Number));
+        return start;
+    }
+    let Some((len, bar)) = setting.extent(head(rest, JUDGED)) else { return name_end };
+    let is_cut = len + 8 > JUDGED;
+    // The rules for headers mask just the token in `Authorization: Bearer …`.
+    let has_scheme = rest[..len].split_once_str(" ").is_some_and(|(word, _)| listed("bearer basic token bot", word));
+    if has_scheme || !is_secret(&rest[..len], meaning, bar) {
+        return if is_cut && setting.value.quote.is_none() { start + JUDGED / 2 } else { name_end };
+    }
+    let len = is_cut.then(|| setting.extent(rest)).flatten().map_or(len, |(len, _)| len);
+    found.push(Found::by_value(text, start..start + len, rule));
+    start + len
 }

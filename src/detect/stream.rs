@@ -1,4 +1,7 @@
 //! Masks a program's output as it arrives.
+//!
+//! A secret can be split between two reads, so text is held back until its line is complete. If the program goes quiet
+//! in the middle of a line, as at a prompt, the held text is *released* except for what could be the start of a secret.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,14 +10,14 @@ use bstr::ByteSlice;
 
 use super::found::{self, Form, Found};
 use super::kind::Syntax;
-use super::scanner::Labels;
+use super::placeholder::Labels;
 use super::texture::{is_base64, is_quote, is_random, run_back};
 use super::{Engine, KNOWN_RULE, known, search};
 use crate::secret::Secret;
 
 /// How much released text is searched again, for a key's first line or a name whose value comes later.
 const HISTORY: usize = 16 << 10;
-/// A line is held back until it is twice this long; then all but this much of it is released.
+/// An unfinished line is held back until it is twice this long. Then all but this much of it is released.
 const MAX_HELD: usize = 64 << 10;
 /// Stands in for the rest of an unfinished word, to see whether that could become a secret.
 const CONTINUATION: &[u8] = b"q7Zx4Kw9Jv2Hn5Bt8Gm3Lc6Rd1Fy0Ws7Xq4Zk9Vj2Nh5Tb8Mg3Cl6Dr1";
@@ -32,7 +35,7 @@ pub(crate) struct Stream {
 impl Stream {
     /// `also` holds values that are masked even if they are weak.
     pub fn new(engine: &Engine, also: &[Secret]) -> Self {
-        // Line by line, since a terminal changes the line ends.
+        // The values are also looked for line by line, since a terminal changes the line ends.
         let lines = also.iter().flat_map(|value| value.expose().lines().map(<[u8]>::trim_ascii));
         let parts = lines.filter(|line| !line.starts_with(b"-----")).flat_map(|line| line.chunks(known::MAX_LEN));
         let values =
@@ -55,7 +58,8 @@ impl Stream {
         }
     }
 
-    /// For when the program has gone quiet: releases what is held, unless it may be the start of a secret.
+    /// Call this when the program has gone quiet. It releases the text that is held, except what may be the start of a
+    /// secret.
     pub fn idle(&mut self, out: &mut Vec<u8>) {
         if self.released < self.text.len() {
             self.release(self.unfinished_word().min(self.unfinished_known()), out);
@@ -81,12 +85,13 @@ impl Stream {
         found
     }
 
+    /// Returns where an unfinished known value starts at the end of the text, or else the end of the text.
     fn unfinished_known(&self) -> usize {
         let starts = self.engine.known.iter().filter_map(|pattern| pattern.unfinished(&self.text, self.released));
         starts.min().unwrap_or(self.text.len())
     }
 
-    /// Where the text may end in the start of a secret, or else its end.
+    /// Returns where the last word starts if it could be the start of a secret, or else the end of the text.
     fn unfinished_word(&self) -> usize {
         let (text, end) = (&self.text, self.text.len());
         let word = end - run_back(&text[self.released..], |byte| byte > b' ' && !is_quote(byte));
@@ -95,7 +100,7 @@ impl Stream {
         let by_context = self.search(&continued).into_iter().find(|one| one.range.end > end).map(|one| one.range.start);
         let by_prefix = search::first_prefix(&continued, token).filter(|&start| start + 3 <= end);
         let authority = text[word..].rfind("://").map(|at| word + at + 3).filter(|&at| !text[at..].contains(&b'/'));
-        // Formats with no prefix, and the user's own, show only in how the word looks.
+        // Formats with no prefix, and the user's own formats, can be told only by how the word looks.
         let custom = !self.engine.rules.trusted.is_empty() || !self.engine.rules.untrusted.is_empty();
         let open = text.last().is_some_and(|byte| !b":.!=".contains(byte));
         let unusual =
@@ -104,7 +109,7 @@ impl Stream {
         [by_context, by_prefix, authority, by_look].into_iter().flatten().min().unwrap_or(end).min(end)
     }
 
-    /// Passes on the text up to `end`, and on to the end of a secret that lies across it.
+    /// Passes on the text up to `end`, masked. If a secret lies across `end`, the whole of it is passed on.
     fn release(&mut self, mut end: usize, out: &mut Vec<u8>) {
         if end <= self.released {
             return;

@@ -1,4 +1,6 @@
 //! Tells random text from words, and estimates how hard a value is to guess.
+//!
+//! It also holds the small functions on bytes that all detectors use.
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -6,7 +8,8 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 /// The byte order mark in UTF-8.
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// For each letter, those that commonly follow it: 97% of the pairs in program text, but 40% of all pairs.
+/// For each letter, the letters that commonly follow it. These pairs make up 97% of the pairs in program text, but only
+/// 40% of all possible pairs.
 const FOLLOWERS: [u32; 26] = letter_sets([
     "bcdfgiklmnprstuvwxy",
     "aceijlorsuy",
@@ -55,7 +58,7 @@ pub(super) fn run(text: &[u8], wanted: impl Fn(u8) -> bool) -> usize {
     text.iter().position(|&byte| !wanted(byte)).unwrap_or(text.len())
 }
 
-/// The same for the run that ends `text`.
+/// The length of the run of bytes at the end of `text` that are `wanted`.
 pub(super) fn run_back(text: &[u8], wanted: impl Fn(u8) -> bool) -> usize {
     text.iter().rev().position(|&byte| !wanted(byte)).unwrap_or(text.len())
 }
@@ -116,7 +119,8 @@ fn is_word(piece: &[u8]) -> bool {
     piece.len() >= 3 && piece[0].is_ascii_alphabetic() && rare_pairs(piece) <= piece.len() / 5
 }
 
-/// Stricter than `is_wordy` where letters have one case: one such token in a thousand reads as words by chance.
+/// Whether `text` is made of words. For text in a single letter case this is stricter than `is_wordy`, because one such
+/// random token in a thousand reads as words by chance.
 pub(super) fn is_phrase(text: &[u8]) -> bool {
     let unbroken = text.iter().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit())
         || text.iter().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
@@ -139,7 +143,7 @@ pub(super) fn is_wordy(text: &[u8]) -> bool {
     letters_in_words(text) * 4 >= alphanumerics(text) * 3
 }
 
-/// `xxxxxxxx`, `0000-0000` and the like.
+/// Whether `text` is filler such as `xxxxxxxx` or `0000-0000`.
 pub(super) fn is_filler(text: &[u8]) -> bool {
     let mut counts = [0_usize; 128];
     for byte in text.iter().filter(|byte| byte.is_ascii_alphanumeric()) {
@@ -149,7 +153,7 @@ pub(super) fn is_filler(text: &[u8]) -> bool {
     all >= 8 && (most * 3 > all * 2 || all >= 16 && counts.iter().filter(|&&count| count > 0).count() <= 4)
 }
 
-/// `abcdefgh` or `0123456789`, for the most part.
+/// Whether most of `text` is a sequence such as `abcdefgh` or `0123456789`.
 pub(super) fn is_sequence(text: &[u8]) -> bool {
     text.windows(2).filter(|pair| pair[0].wrapping_add(1) == pair[1]).count() * 2 > text.len()
 }
@@ -206,7 +210,7 @@ pub(super) fn bits(text: &[u8]) -> usize {
     let mut total = 0;
     for piece in pieces(text) {
         let fresh = 1 + piece.windows(2).filter(|pair| pair[0].abs_diff(pair[1]) > 1).count();
-        // One bit for where the piece ends.
+        // The guesser must also find where the piece ends, which counts as one bit.
         total += 1 + match piece[0] {
             _ if piece.len() > 2 && seen.contains(&piece) => 1,
             _ if is_word(piece) => (2 * piece.len()).min(4 + piece.len()),
@@ -220,7 +224,8 @@ pub(super) fn bits(text: &[u8]) -> usize {
     if is_filler(text) { 0 } else { total }
 }
 
-/// Whether a keyed hash of the value is safe to show: whoever can write guesses into a file sees their hashes too.
+/// Whether the value is too random to guess, so that a keyed hash of it is safe to show. An agent can write guesses
+/// into a file and compare their placeholders with the real one.
 pub(super) fn is_strong(value: &[u8]) -> bool {
     value.len() >= 16 && is_random(value) && bits(value) >= 64
 }

@@ -1,4 +1,4 @@
-//! Credentials in the authority of a URL.
+//! Finds the password or token in a URL such as `postgres://user:password@host`.
 
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ fn is_reserved_host(host: &[u8]) -> bool {
 /// The password or token of the URL whose `://` ends at `at`.
 pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range<usize>> {
     let rest = head(&text[at..], 2048);
-    // Most URLs end here.
+    // Most URLs have no user, and are ruled out by this first check.
     let first = run(rest, |byte| byte > b' ' && !b":/@".contains(&byte));
     if !matches!(rest.get(first)?, b':' | b'@') {
         return None;
@@ -37,7 +37,8 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     let Some(first) = after.find_byte(b'@') else { return token(user).map(|len| at..at + len) };
     // A password may hold an `@` of its own; the last one before the path ends it.
     let authority = &after[..first + run(&after[first..], |byte| !b"/?,".contains(&byte))];
-    // And a `/` after that, which shows in that no host with a dot or a port has come yet.
+    // A password may also hold a `/` after its `@`. That is assumed if what follows the `@` has no dot and no port, and
+    // so does not look like a host.
     let hostless = authority[first..].find_byteset(b".:").is_none() && !after.contains_str("/@");
     let authority = if hostless {
         &after[..after.find_byteset(b"?,").unwrap_or(after.len()).max(authority.len())]
@@ -66,7 +67,7 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     (!inert).then_some(start..start + password.len())
 }
 
-/// The length of the token in `token@host`. Sentry's are public.
+/// Returns the length of the token in `token@host`. Sentry's tokens are left alone, because they are public.
 fn token(authority: &[u8]) -> Option<usize> {
     let (user, host) = authority.rsplit_once_str("@")?;
     (user.len() >= 20 && is_random(user) && !inert::is_inert(user) && !host.contains_str("sentry"))

@@ -1,4 +1,7 @@
-//! UTF-16 and UTF-32 files, scanned as one byte a code unit.
+//! Lets the detectors read UTF-16 and UTF-32 files.
+//!
+//! The text is narrowed to one byte for each code unit and then searched. The spans that are found are widened again to
+//! fit the file.
 
 use super::Span;
 
@@ -9,13 +12,14 @@ pub(super) struct Wide {
     little_endian: bool,
 }
 
-/// ASCII stays; any other unit becomes some byte that is not ASCII.
+/// Turns a code unit into one byte. ASCII stays as it is, and any other unit becomes some byte that is not ASCII.
 pub(super) fn narrow(unit: u32) -> u8 {
     if unit < 0x80 { unit as u8 } else { 0x80 | (unit % 127) as u8 }
 }
 
 impl Wide {
-    /// The encoding of a file that starts with these bytes, four if it has as many.
+    /// Returns the encoding that the byte order mark at `start` announces. `start` must hold four bytes if the file has
+    /// that many.
     pub fn of(start: &[u8]) -> Option<Self> {
         let (width, little_endian) = match start {
             [0xff, 0xfe, 0, 0, ..] => (4, true),

@@ -1,4 +1,7 @@
-//! Which addresses a listed name may lead to.
+//! Keeps a host name on the list from leading into a private network.
+//!
+//! Whoever controls a name can point it at any address. So a private address is reached only if it is on the list
+//! itself.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -22,7 +25,7 @@ const PRIVATE_V4: [([u8; 4], u32); 13] = [
     ([224, 0, 0, 0], 3),
 ];
 
-/// The first of a name's addresses that is private and not itself on the list.
+/// Returns the first of a name's addresses that is private and not itself on the list.
 pub(super) fn forbidden(resolved: &[SocketAddr], hosts: &[Host]) -> Option<SocketAddr> {
     let listed = |address: &SocketAddr| hosts.iter().any(|host| host.admits(&address.ip().into(), address.port()));
     resolved.iter().copied().find(|address| !is_public(address.ip()) && !listed(address))
@@ -45,7 +48,7 @@ fn is_public_v6(address: Ipv6Addr) -> bool {
         [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
             is_public_v4(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
         }
-        // Protocol assignments, Teredo among them, and documentation.
+        // These blocks are reserved for protocols such as Teredo, and for documentation.
         [0x2001, 0..0x200 | 0xdb8, ..] | [0x3fff, 0..0x1000, ..] => false,
         [first, ..] => (0x2000..0x4000).contains(&first),
     }

@@ -1,4 +1,6 @@
-//! Listens on one side of a sandbox's wall, and copies bytes to the other.
+//! Forwards TCP connections into or out of a sandbox's network namespace.
+//!
+//! A bridge listens on one side, and copies the bytes of each connection to and from the other side.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -12,12 +14,12 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::namespace::Side;
 
-/// Further clients of a listener wait, so that a sandbox cannot use up the daemon's descriptors.
+/// Any further clients of a listener have to wait, so that a sandbox cannot use up the host's descriptors.
 const MAX_CLIENTS: usize = 256;
 const BACKLOG: u32 = 1024;
 const BUFFER: usize = 64 << 10;
 
-/// Open ports. Dropping it closes them.
+/// The listening sockets of one forwarded port. Dropping the bridge closes them.
 #[derive(Default)]
 pub(crate) struct Bridge {
     listeners: Vec<(Arc<TcpListener>, AbortHandle)>,
@@ -31,14 +33,16 @@ impl Bridge {
             async move {
                 match to.connect(&addresses).await {
                     Ok(server) => relay(client, server).await,
-                    // A reset is the nearest thing to the refusal that the client would have met.
+                    // The client has been accepted already, so it is too late to refuse it. Resetting the connection
+                    // comes closest.
                     Err(_) => drop(rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO))),
                 }
             }
         })
     }
 
-    /// Gives each client to `serve`. The addresses after the first are skipped on a machine without IPv6.
+    /// Listens on `addresses`, and gives each client to `serve`. Only the first address is required, so that this works
+    /// on a machine without IPv6.
     pub(super) fn open<F>(
         runtime: &Handle,
         side: &Side,
@@ -60,8 +64,8 @@ impl Bridge {
                 Err(cause) if index > 0 && cause.kind() != ErrorKind::AddrInUse => continue,
                 listener => Arc::new(listener?),
             };
-            let task = runtime.spawn(accept(listener.clone(), serve.clone()));
-            bridge.listeners.push((listener, task.abort_handle()));
+            let accepting = runtime.spawn(accept(listener.clone(), serve.clone()));
+            bridge.listeners.push((listener, accepting.abort_handle()));
         }
         Ok(bridge)
     }
@@ -69,9 +73,10 @@ impl Bridge {
 
 impl Drop for Bridge {
     fn drop(&mut self) {
-        for (listener, task) in &self.listeners {
-            task.abort();
-            // The task ends a moment later, but the port must be free for the next bridge now.
+        for (listener, accepting) in &self.listeners {
+            accepting.abort();
+            // The aborted future closes the socket only a moment later, but the port must be free for the next bridge
+            // now.
             let _ = rustix::net::shutdown(&**listener, rustix::net::Shutdown::Both);
         }
     }
@@ -86,7 +91,7 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: Arc<TcpListen
         }
         match listener.accept().await {
             Ok((client, _)) => drop(clients.spawn(serve(client))),
-            // Out of descriptors, most likely.
+            // The process is most likely out of descriptors, so it waits for some to be closed.
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }

@@ -1,5 +1,9 @@
-//! The network allow-list. The sandbox has a network namespace with nothing in it but loopback; the daemon listens
-//! there, and carries what the list admits to the outside.
+//! Enforces the policy's list of hosts.
+//!
+//! A sandbox with such a list gets a network namespace that has only a loopback interface, so it can reach nothing by
+//! itself. The sandbox's host runs a [`Gateway`], which listens on that loopback with sockets from a helper process
+//! ([`namespace`]). It offers an HTTP proxy there ([`proxy`]), which connects only to listed hosts ([`route`]). Listed
+//! ports of this machine's own loopback are forwarded directly ([`bridge`]).
 
 mod address;
 mod bridge;
@@ -21,11 +25,11 @@ use namespace::{Namespace, Side};
 pub(crate) use bridge::Bridge;
 pub(crate) use namespace::serve_sockets;
 
-/// Below the ports that the kernel hands out, and no well-known service's.
+/// This port is below the range that the kernel hands out, and no well-known service uses it.
 const PROXY_PORT: u16 = 13128;
 const LOCAL: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-/// The variables that lead a sandbox's programs to the proxy.
+/// Returns the environment variables that point a sandbox's programs at the proxy.
 pub(crate) fn environment(hosts: &[Host]) -> Vec<(String, String)> {
     let proxy = format!("http://{}", proxy_address(hosts));
     let both_cases = [
@@ -47,7 +51,7 @@ pub(crate) fn proxy_address(hosts: &[Host]) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, free.unwrap_or(PROXY_PORT)).into()
 }
 
-/// The addresses of a machine that needs no look-up.
+/// Returns the addresses of a machine that is known without DNS. For a name there are none.
 fn addresses(machine: &Machine, port: u16) -> Vec<SocketAddr> {
     match machine {
         Machine::Local => LOCAL.map(|address| (address, port).into()).into(),
@@ -75,7 +79,7 @@ impl Gateway {
         let mut gateway = Self { inside, hosts, runtime: runtime.handle().clone(), listeners: Vec::new(), _stop: stop };
         let serve = move || {
             let _ = runtime.block_on(stopped);
-            // A look-up that is under way cannot be cancelled.
+            // A DNS look-up that is under way cannot be cancelled, so the runtime is not waited for.
             runtime.shutdown_background();
         };
         std::thread::Builder::new().name("network".into()).spawn(serve).context(failed)?;

@@ -1,25 +1,24 @@
-//! Sockets on either side of a sandbox's wall.
+//! Creates sockets in the host's network namespace or in a sandbox's.
 //!
-//! A socket belongs for life to the network namespace that it was made in. A process with threads cannot enter a user
-//! namespace, so a helper process does, and hands out fresh sockets. The sandbox cannot see that helper.
+//! A socket always belongs to the network namespace in which it was created. The host has several threads, so it cannot
+//! enter the sandbox's user namespace to create one there. It starts the *socket helper* (`veilfs guard-stage`)
+//! instead, which enters the namespaces and sends back a new socket for each request. The helper is not in the
+//! sandbox's PID namespace, so the sandbox cannot see it.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketFlags, SocketType,
-};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::{TcpSocket, TcpStream};
+
+use crate::channel::Channel;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 
@@ -35,7 +34,8 @@ impl Side {
             Self::Host => tcp_socket(address.is_ipv6())?,
             Self::Inside(namespace) => namespace.socket(address.is_ipv6())?,
         };
-        // Each side has already chosen when to send. Accepted sockets inherit this.
+        // The programs at both ends have already chosen when to send, so no more delay is added. Accepted sockets
+        // inherit this option.
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
         Ok(TcpSocket::from_std_stream(socket.into()))
     }
@@ -59,43 +59,29 @@ fn tcp_socket(v6: bool) -> io::Result<OwnedFd> {
     Ok(rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 
-/// The daemon's end of the helper.
+/// The host's handle on the socket helper. Dropping it ends the helper.
 pub(super) struct Namespace {
-    channel: Mutex<UnixStream>,
+    channel: Mutex<Channel>,
     helper: Child,
 }
 
 impl Namespace {
     /// Returns once the helper is in the namespaces of `pid` and loopback is up.
     pub fn of(pid: u32) -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let helper = Command::new("/proc/self/exe")
-            .arg0("veilfs")
-            .args(["guard-stage", &pid.to_string()])
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            // Out of reach of the terminal's Ctrl-C.
-            .process_group(0)
-            .spawn()?;
-        let namespace = Self { channel: Mutex::new(ours), helper };
+        let (channel, mut command) = Channel::to_stage(&["guard-stage", &pid.to_string()])?;
+        // A process group of its own keeps the terminal's Ctrl-C from reaching the helper.
+        let helper = command.env_clear().current_dir("/").process_group(0).spawn()?;
+        // The command still holds the helper's end of the channel, which would hide the helper's exit.
+        drop(command);
+        let namespace = Self { channel: Mutex::new(channel), helper };
         namespace.socket(false)?;
         Ok(namespace)
     }
 
     fn socket(&self, v6: bool) -> io::Result<OwnedFd> {
-        let mut channel = self.channel.lock();
-        channel.write_all(&[v6.into()])?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::io::retry_on_intr(|| {
-            rustix::net::recvmsg(&*channel, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
-        })?;
-        let socket = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut sockets) => sockets.next(),
-            _ => None,
-        });
+        let channel = self.channel.lock();
+        channel.send(&v6, &[])?;
+        let socket = channel.receive::<()>().ok().and_then(|((), mut sockets)| sockets.pop());
         socket.ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, "no socket could be made in the sandbox"))
     }
 }
@@ -107,7 +93,8 @@ impl Drop for Namespace {
     }
 }
 
-/// The helper: enters the namespaces of `pid`, and answers each byte on standard input with a socket.
+/// Runs the socket helper. It enters the namespaces of `pid`, and answers each request with a new socket, or with none
+/// if that kind cannot be created. A request says whether the socket is for IPv6.
 pub(crate) fn serve_sockets(pid: u32) -> io::Result<()> {
     let theirs = |kind| format!("/proc/{pid}/ns/{kind}");
     let shared = |kind| io::Result::Ok(fs::read_link(theirs(kind))? == fs::read_link(format!("/proc/self/ns/{kind}"))?);
@@ -121,20 +108,14 @@ pub(crate) fn serve_sockets(pid: u32) -> io::Result<()> {
     rustix::thread::move_into_link_name_space(network.as_fd(), None)?;
     raise_loopback()?;
 
-    let mut channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut v6 = [0];
-    while channel.read(&mut v6)? == 1 {
-        let socket = tcp_socket(v6 == [1]);
-        let sockets = Vec::from_iter(socket.as_ref().map(AsFd::as_fd));
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&sockets));
-        rustix::net::sendmsg(&channel, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    let host = Channel::of_stage()?;
+    while let Ok((v6, _)) = host.receive() {
+        host.send(&(), &Vec::from_iter(tcp_socket(v6).as_ref().map(AsFd::as_fd)))?;
     }
     Ok(())
 }
 
-/// `ip link set lo up`, as one rtnetlink(7) request.
+/// Does what `ip link set lo up` does, with one rtnetlink(7) request.
 fn raise_loopback() -> io::Result<()> {
     const LOOPBACK_INDEX: u32 = 1;
     let up = (libc::IFF_UP as u32).to_ne_bytes();

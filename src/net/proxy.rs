@@ -1,4 +1,7 @@
-//! The HTTP proxy: CONNECT tunnels, and plain requests passed on.
+//! The HTTP proxy through which a sandbox reaches the listed hosts.
+//!
+//! It opens a tunnel for each CONNECT request, which is how clients send HTTPS, and it passes plain HTTP requests on.
+//! It never decrypts anything.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -24,7 +27,8 @@ enum FarEnd {
     Upgrade(OnUpgrade),
 }
 
-/// Headers about one connection, which a proxy does not pass on. hyper frames each body anew.
+/// Headers that concern only one connection, which a proxy must not pass on. Those that frame the body are not listed,
+/// because hyper writes them anew.
 const HOP_HEADERS: [&str; 6] =
     ["connection", "proxy-connection", "keep-alive", "proxy-authorization", "proxy-authenticate", "upgrade"];
 
@@ -130,7 +134,8 @@ where
     sender.send_request(request).await
 }
 
-/// Keeps only an upgrade to WebSocket: in HTTP/2, a client could name other hosts unseen.
+/// Removes the headers that must not be passed on. An upgrade is kept only if it is to WebSocket, because after an
+/// upgrade to HTTP/2 a client could name other hosts without the proxy seeing it.
 fn strip_hop_headers(headers: &mut HeaderMap) {
     let websocket = headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
     for name in HOP_HEADERS {
@@ -142,7 +147,8 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-/// The reason goes in the status line too, since that is all that most clients show of a failed CONNECT.
+/// Turns a failure into a response. The reason goes in the status line as well as the body, since most clients show
+/// only the status line of a failed CONNECT.
 fn explained(failure: Failure) -> Answer {
     let (status, text) = match failure {
         Failure::Refused(text) => (StatusCode::FORBIDDEN, format!("veilfs: {text}")),

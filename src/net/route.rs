@@ -1,4 +1,6 @@
-//! Decides where a request may go, and connects there.
+//! Checks the target of a proxy request against the list of hosts, and connects to it.
+//!
+//! If the user's environment names an upstream proxy, the connection goes through that.
 
 use std::fmt;
 use std::io;
@@ -19,7 +21,7 @@ use crate::policy::network::{Host, Machine};
 pub(super) struct Target {
     pub machine: Machine,
     pub port: u16,
-    /// CONNECT, as opposed to plain HTTP.
+    /// Whether the request is a CONNECT, and not plain HTTP.
     pub tunnel: bool,
 }
 
@@ -32,11 +34,11 @@ impl fmt::Display for Target {
 /// An open connection towards a target.
 pub(super) enum Route {
     Direct(TcpStream),
-    /// To the user's own proxy, with its credentials.
+    /// A connection to the user's own proxy, with the credentials that it needs.
     Upstream(TcpStream, Option<HeaderValue>),
 }
 
-/// Why there is none, worded for the agent.
+/// Why no connection was made, worded for the agent.
 pub(super) enum Failure {
     Refused(String),
     Unreachable(String),
@@ -54,7 +56,7 @@ impl Router {
     }
 
     pub async fn open(&self, target: &Target) -> Result<Route, Failure> {
-        // Before any look-up, since the name alone could carry data out.
+        // The list is checked before any DNS look-up, since the name in a look-up could itself carry data out.
         if !self.hosts.iter().any(|host| host.admits(&target.machine, target.port)) {
             return Err(self.refuse(&target.to_string(), "network.allow", "it is not on the policy's list of hosts"));
         }
@@ -69,21 +71,13 @@ impl Router {
             let reason = format!("it leads to the private address {private}, which is not on the list itself");
             return Err(self.refuse(&target.to_string(), "private address", &reason));
         }
-        // To the addresses that were checked: a second look-up could get another answer.
+        // This connects to the very addresses that were checked, because a second look-up could give others.
         Ok(Route::Direct(Side::Host.connect(&addresses).await.map_err(failed)?))
     }
 
     /// Logs a refusal. `target` is the host and port alone: a path or a query may hold a secret.
     pub fn refuse(&self, target: &str, rule: &str, reason: &str) -> Failure {
-        self.log.record(Event {
-            action: Action::Refused,
-            op: "connect",
-            path: Path::new(target),
-            rule,
-            pid: 0,
-            uid: rustix::process::getuid().as_raw(),
-            command: Some(b""),
-        });
+        self.log.record(Event::own(Action::Refused, "connect", Path::new(target), rule, b""));
         Failure::Refused(format!("refused {target}: {reason}"))
     }
 

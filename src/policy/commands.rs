@@ -1,4 +1,4 @@
-//! `[commands]`: the programs that an agent may start.
+//! The policy's `[commands]` section, which lists the programs that an agent may start.
 
 use serde::Deserialize;
 
@@ -31,7 +31,8 @@ impl Commands {
     }
 
     pub(super) fn apply(&mut self, layer: Layer, origin: &mut Origin) -> Result<()> {
-        // The first list tightens, whatever it holds. Every later entry widens it.
+        // Without a list any command runs, so the first list can only tighten the policy and needs no trust. Every
+        // later entry loosens it.
         let first = !self.set;
         self.set |= layer.allow.is_some() || layer.supervised.is_some();
         for (key, list, more) in [

@@ -1,4 +1,4 @@
-//! `[git]`: whether the agent gets a shadow repository.
+//! The policy's `[git]` section, which says whether the agent gets a shadow repository, and with how much history.
 
 use std::num::NonZeroUsize;
 

@@ -1,15 +1,22 @@
-//! The layered policy: built-in defaults, then the user's config, then the project's file or `--policy`.
+//! Reads the policy, which says what is protected and what a sandbox may do.
+//!
+//! The policy is built in *layers*: first the built-in defaults, then the user's config, then the project's
+//! `veilfs.toml` or the `--policy` file. Each section has a module here, with a `Layer` type for what one file says and
+//! an `apply` method that adds it to the policy.
+//!
+//! A cloned project could bring a hostile policy. So the project's own file can only tighten protection until the user
+//! has approved it with `veilfs trust`.
 
 pub(crate) mod commands;
 pub(crate) mod git;
 pub(crate) mod network;
 mod parse;
 pub(crate) mod paths;
-mod plain;
 pub(crate) mod redact;
 pub(crate) mod sandbox;
 pub(crate) mod tasks;
 pub(crate) mod trust;
+mod unmatched;
 
 use std::path::{Path, PathBuf};
 
@@ -66,8 +73,8 @@ pub(crate) struct Origin<'a> {
 }
 
 impl Origin<'_> {
-    /// Whether `key`, which loosens the policy or runs a command, takes effect. Ask only when the layer sets it:
-    /// a refusal is reported to the user.
+    /// Whether `key`, which loosens the policy or runs a command, takes effect. Call this only if the layer sets the
+    /// key, because each refused key is reported to the user.
     pub fn may_loosen(&mut self, key: &'static str) -> bool {
         if !self.trusted && !self.ignored.contains(&key) {
             self.ignored.push(key);
@@ -117,7 +124,7 @@ impl Policy {
         let own = [user, file].into_iter().chain(policy.redact.files());
         for file in own.flat_map(|file| [state::resolved(&file), std::path::absolute(&file).unwrap_or(file)]) {
             if let Ok(inside) = file.strip_prefix(root) {
-                policy.paths.freeze_own(inside)?;
+                policy.paths.make_read_only(inside)?;
             }
         }
         Ok(policy)

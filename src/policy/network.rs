@@ -1,4 +1,4 @@
-//! `[network]`: the hosts that a sandbox may reach.
+//! The policy's `[network]` section, which lists the hosts that a sandbox may reach.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -32,7 +32,8 @@ impl Network {
 
     pub(super) fn apply(&mut self, layer: Layer, origin: &mut Origin) -> Result<()> {
         match (&mut self.allow, layer.allow) {
-            // The first list tightens, whatever it holds. Every later entry widens it.
+            // Without a list every host is in reach, so the first list can only tighten the policy and needs no trust.
+            // Every later entry loosens it.
             (None, first) => self.allow = first,
             (Some(hosts), Some(mut more)) => {
                 more.retain(|host| !hosts.contains(host));
@@ -46,10 +47,10 @@ impl Network {
     }
 }
 
-/// A machine, in the one spelling that it is compared and looked up in.
+/// A host name or address in its normal form, so that two spellings of the same machine compare equal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Machine {
-    /// Lower-case ASCII, with no final dot.
+    /// A host name in lower-case ASCII, with no final dot.
     Name(String),
     Address(IpAddr),
     /// `localhost`, `127.0.0.1` or `[::1]`.
@@ -114,7 +115,7 @@ impl fmt::Display for Machine {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Host {
     machine: Machine,
-    /// `*.`: the names below the machine's, and not that name itself.
+    /// Whether the entry starts with `*.`. It then admits the names below the machine's name, but not that name itself.
     below: bool,
     port: Option<u16>,
 }
@@ -163,7 +164,7 @@ impl FromStr for Host {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains(['@', '?']) {
-            // Not repeated, since it may hold a password.
+            // The message does not repeat the entry, since it may hold a password.
             return Err("bad host: write the host alone, with no user, password or query".into());
         }
         let text = text.trim();

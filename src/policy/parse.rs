@@ -1,9 +1,8 @@
 //! Reads a policy file, with errors that name the line and the nearest valid key.
 
 use std::fmt::{self, Display};
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::marker::PhantomData;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -19,13 +18,12 @@ const MAX_SIZE: u64 = 1 << 20;
 /// The file's text, or `None` if there is no such file.
 pub(super) fn read(file: &Path) -> Result<Option<String>> {
     let fail = |cause: &dyn Display| Error::usage(format!("cannot read the policy {}: {cause}", shown(file)));
-    // A cloned project can make its policy a link to a pipe or a device.
-    let opened = match std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file) {
+    // A cloned project can make its policy a link to a pipe or a device, so the read neither blocks nor goes on for
+    // ever.
+    let bytes = match crate::backing::read_following_links(file, MAX_SIZE + 1) {
         Err(cause) if cause.kind() == ErrorKind::NotFound && !file.is_symlink() => return Ok(None),
-        opened => opened.map_err(|cause| fail(&cause))?,
+        read => read.map_err(|cause| fail(&cause))?,
     };
-    let mut bytes = Vec::new();
-    opened.take(MAX_SIZE + 1).read_to_end(&mut bytes).map_err(|cause| fail(&cause))?;
     if bytes.len() as u64 > MAX_SIZE {
         return Err(fail(&"it is larger than 1 MiB"));
     }
@@ -89,7 +87,7 @@ impl FromStr for Pattern {
     type Err = String;
 
     fn from_str(source: &str) -> Result<Self, String> {
-        // Only the last line of the error: the others quote the pattern, which may spell out a secret.
+        // Only the last line of the error is shown. The others quote the pattern, which may spell out a secret.
         regex::bytes::Regex::new(source).map(Self).map_err(|error| {
             let error = error.to_string();
             format!("bad regex: {}", error.lines().last().unwrap_or_default().trim_start_matches("error: "))

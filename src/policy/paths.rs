@@ -1,4 +1,7 @@
-//! `[paths]`: which paths are hidden, emptied, read-only or unscanned, by name alone.
+//! The policy's `[paths]` section, which says what is hidden, emptied, read-only or not scanned.
+//!
+//! The rules are gitignore patterns, and they look only at a path's name, never at the file. [`Paths::verdict`] is
+//! called for nearly every request, so it caches its results for directories and for files that no rule matches.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +15,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Origin;
-use super::plain::Plain;
+use super::unmatched::Unmatched;
 use crate::error::{Context, Result};
 use crate::text::shown;
 
@@ -93,7 +96,7 @@ type Matches = Vec<Option<Arc<Rule>>>;
 pub(crate) struct Paths {
     lists: Vec<(Kind, List)>,
     dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
-    plain: Arc<Plain>,
+    unmatched: Arc<Unmatched>,
 }
 
 impl Paths {
@@ -119,13 +122,14 @@ impl Paths {
         Ok(())
     }
 
-    /// Hides something of veilfs's own that lies inside the project. `suffix` is a glob for its siblings.
+    /// Hides one of veilfs's own files that lies inside the project. `suffix` is a glob that is appended to the path,
+    /// to hide related files such as rotated logs too.
     pub fn hide_own(&mut self, path: &Path, suffix: &str, what: &str) -> Result<()> {
         self.push(Kind::Hide, vec![Rule { pattern: literal(path) + suffix, source: what.into() }])
     }
 
     /// Makes a policy file inside the project read-only.
-    pub(super) fn freeze_own(&mut self, path: &Path) -> Result<()> {
+    pub(super) fn make_read_only(&mut self, path: &Path) -> Result<()> {
         if path == Path::new(super::FILE_NAME) {
             return Ok(()); // The defaults cover it.
         }
@@ -143,7 +147,7 @@ impl Paths {
         }
         let globs = builder.build().context(|| "cannot compile the path rules")?;
         self.lists.push((kind, List { globs, rules: by_line, patterns }));
-        (self.dirs, self.plain) = Default::default();
+        (self.dirs, self.unmatched) = Default::default();
         Ok(())
     }
 
@@ -161,7 +165,7 @@ impl Paths {
         lines
     }
 
-    /// The same across runs for the same rules.
+    /// Returns a number that is the same in every run with the same rules.
     pub fn fingerprint(&self) -> u64 {
         let lists: Vec<_> = self.lists.iter().map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
         xxhash_rust::xxh3::xxh3_64(format!("{lists:?}").as_bytes())
@@ -193,12 +197,12 @@ impl Paths {
             return Arc::new(vec![None; self.lists.len()]);
         };
         let above = self.dir_matches(parent);
-        // As in git, nothing comes back from below a hidden directory.
+        // As in git, no rule can make a path below a hidden directory visible again.
         if self.judge(&above, true).cover == Cover::Hidden {
             return above;
         }
-        let plain = (!is_dir).then(|| self.plain.place(path));
-        if plain.as_ref().is_some_and(|place| place.is_taken()) {
+        let unmatched = (!is_dir).then(|| self.unmatched.slot(path));
+        if unmatched.as_ref().is_some_and(|slot| slot.is_taken()) {
             return above;
         }
         // A glob's `*` does not match a line break, which must not be a way round a rule.
@@ -209,7 +213,8 @@ impl Paths {
         for (index, (kind, list)) in self.lists.iter().enumerate() {
             let path = Path::new(OsStr::from_bytes(if kind.protects() { &folded } else { &exact }));
             match list.globs.matched(path, is_dir) {
-                // `.env` names a file; a directory of that name is a virtualenv.
+                // The pattern `.env` is meant for files. A directory of that name is a Python virtualenv, and its files
+                // are not emptied.
                 ignore::Match::Ignore(glob) if *kind == Kind::Empty && is_dir && !glob.is_only_dir() => {}
                 ignore::Match::Ignore(glob) => {
                     Arc::make_mut(&mut found)[index] = list.rules.get(glob.original()).cloned()
@@ -217,8 +222,8 @@ impl Paths {
                 _ => {}
             }
         }
-        if let Some(place) = plain.filter(|_| Arc::ptr_eq(&found, &above)) {
-            place.take();
+        if let Some(slot) = unmatched.filter(|_| Arc::ptr_eq(&found, &above)) {
+            slot.take();
         }
         found
     }

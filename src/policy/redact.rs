@@ -1,4 +1,4 @@
-//! `[redact]`: what is masked.
+//! The policy's `[redact]` section, which says what is masked. The detection engine is built from it.
 
 use std::path::{Path, PathBuf};
 
@@ -39,7 +39,7 @@ struct Rule {
 #[derive(Clone)]
 pub(crate) struct Redact {
     pub enabled: bool,
-    /// `env_files = "keys"`.
+    /// Whether `env_files = "keys"` is set, so that env files show their names and harmless values.
     pub env_keys: bool,
     rules: Vec<CustomRule>,
     allow: Vec<LazyRegex>,

@@ -1,4 +1,4 @@
-//! `[sandbox]` and `[agents]`: what a sandbox holds beside the view.
+//! The policy's `[sandbox]` and `[agents]` sections, which say what a sandbox holds besides the view.
 
 use std::collections::BTreeMap;
 
@@ -97,14 +97,14 @@ pub(super) struct Layer {
 
 pub(super) type AgentsLayer = BTreeMap<Name, Profile>;
 
-/// What one agent needs of the host.
+/// What one agent needs from the host, such as its login directory and its API's hosts.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Profile {
     pub read: Vec<Place>,
-    /// One that ends in `/` is created if it is missing.
+    /// Paths that are shared writable. One that ends in `/` is created if it is missing.
     pub write: Vec<Place>,
-    /// Files that the agent replaces by rename, which a mount would forbid.
+    /// Files that are copied in both directions. They cannot be mounted, because the agent replaces them by renaming.
     pub sync: Vec<Place>,
     pub hide: Vec<Place>,
     /// Settings that run commands when the agent next starts with no sandbox.

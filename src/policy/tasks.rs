@@ -1,4 +1,4 @@
-//! `[tasks]` and `[secrets]`: approved commands and the values they get.
+//! The policy's `[tasks]` and `[secrets]` sections, which define the approved commands and the secrets that they get.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,8 +9,8 @@ use toml::Spanned;
 
 use super::network::Host;
 use super::sandbox::{Name, Place, is_variable_name};
-use super::{Origin, Pattern};
-use crate::error::Result;
+use super::{Origin, Pattern, Policy};
+use crate::error::{Error, Result};
 use crate::text::shown;
 
 const DEFAULT_TIMEOUT_SECONDS: u16 = 30;
@@ -24,16 +24,17 @@ pub(crate) struct Task {
     pub command: Vec<String>,
     #[serde(default)]
     pub secrets: Vec<String>,
-    /// Plain variables.
+    /// Environment variables that are not secret.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     #[serde(default)]
     args: Arguments,
     /// `false` gives the task no input.
     pub stdin: Option<bool>,
-    /// In place of `[network] allow`.
+    /// The hosts that the task may reach, in place of those in `[network] allow`.
     pub hosts: Option<Vec<Host>>,
-    /// The ports that its caller may reach. `None`: each one that it listens on.
+    /// The ports of the task that its caller may reach. With `None`, the caller may reach every port on which the task
+    /// listens.
     pub ports: Option<Vec<u16>>,
     #[serde(default)]
     pub pinned: Vec<Place>,
@@ -70,7 +71,8 @@ impl Task {
         if self.command.first().is_none_or(String::is_empty) {
             Some("its command is empty".into())
         } else if let Some(name) = self.secrets.iter().find(|name| !secrets.contains_key(*name)) {
-            // What is not a name may be the value itself.
+            // An entry that does not look like a name may be a secret's value, written here by mistake, so it is not
+            // repeated.
             let name = if is_variable_name(name) && *name == name.to_uppercase() { name } else { "one of its secrets" };
             Some(format!("{name} is not a name in [secrets]"))
         } else if !self.env.keys().all(|name| is_variable_name(name)) {
@@ -151,5 +153,23 @@ impl Tasks {
             *self = merged;
         }
         Ok(())
+    }
+}
+
+impl Policy {
+    /// Returns the task called `name`. If there is none, the error says which tasks there are.
+    pub fn task(&self, name: &str) -> Result<(&Name, &Task)> {
+        let tasks = &self.tasks.tasks;
+        tasks.get_key_value(&Name(name.into())).ok_or_else(|| {
+            let names: Vec<_> = tasks.keys().map(|name| name.0.as_str()).collect();
+            let hint = if self.untrusted.contains(&"tasks") {
+                "the project's tasks wait for the user to run `veilfs trust`".into()
+            } else if names.is_empty() {
+                "the policy has no [tasks]".into()
+            } else {
+                format!("the policy has {}", names.join(", "))
+            };
+            Error::usage(format!("there is no task `{}`; {hint}", shown(name)))
+        })
     }
 }

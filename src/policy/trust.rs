@@ -1,4 +1,7 @@
-//! The record that the user has approved a project's policy file, by content hash.
+//! Records that the user has approved a project's policy file.
+//!
+//! The record is the file `trust` in the project's state directory. It holds a hash of the policy's content, so any
+//! later edit withdraws the approval.
 
 use std::path::{Path, PathBuf};
 

@@ -1,30 +1,27 @@
-//! The sandbox of `veilfs run` and of tasks.
+//! The sandbox in which `veilfs run` starts an agent and `veilfs task` starts a task.
 //!
-//! Three processes take part. The *host* serves the view and stays outside. It re-executes veilfs as the *keeper*,
-//! which has one thread and so can make namespaces. The keeper forks *init*, the first process of the new PID
-//! namespace, which builds the root, confines itself and starts the command.
+//! The processes start in this order:
+//!
+//! 1. The *host* is `veilfs run` itself, or a task's runner. It stays outside the sandbox, decides what the sandbox
+//!    holds, and serves the view. Its code is in [`host`].
+//! 2. The host runs veilfs again as the *namespace process*, because only a process with a single thread can create a
+//!    user namespace. This process creates the namespaces, mounts the view and hands /dev/fuse to the host. It then
+//!    waits, and ends the sandbox when the host is done or has died. Its code is in [`inside`].
+//! 3. The namespace process forks *init*, which is process 1 of the new PID namespace. Init builds the sandbox's root
+//!    directory, waits until the host tells it to go on, and gives up its privileges. Its code is in [`inside`] too.
+//! 4. If the policy lists hosts, the host now starts the socket helper that [`crate::net`] describes.
+//! 5. Init starts the *command*, passes signals on to it, and tells the host how it ended. If the policy lists
+//!    commands, init also traces the agent and checks each program that it starts. That code is in [`guard`].
+//!
+//! The files beside this one are used on both sides. [`plan`] holds the messages that the processes exchange.
 
-mod channel;
-mod confine;
-mod control;
-mod environment;
-mod home;
-mod hooks;
-mod init;
+mod entries;
+mod guard;
+mod host;
 mod inside;
 pub(crate) mod job;
-mod keeper;
-mod launch;
-mod layout;
-mod login;
-mod places;
 mod plan;
-mod root;
-mod run;
+mod seccomp;
 
-pub(crate) use channel::Channel;
-pub(crate) use inside::{ask_explain, ask_for_task, is_inside};
-pub(crate) use keeper::main as stage;
-pub(crate) use launch::{Role, Sandbox};
-pub(crate) use places::Places;
-pub(crate) use run::{Run, run};
+pub(crate) use host::{Places, Run, Sandbox, Spec, run};
+pub(crate) use inside::{ask_explain, ask_for_task, is_inside, stage};

@@ -1,47 +1,54 @@
-//! What the host and a sandbox's own processes tell each other.
+//! The messages that the host exchanges with the processes in a sandbox, and the paths on which they agree.
+//!
+//! At start-up the host sends a [`Plan`]. The sandbox answers with [`Report::Mounted`] and then [`Report::Built`], and
+//! the host sends [`Order::Start`]. Paths are `OsString`s here, because serde refuses a `PathBuf` that is not UTF-8.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::commands::Rules;
+use super::guard::Rules;
+use crate::role::Role;
 
-/// Where veilfs itself is inside a sandbox.
+/// The directory in a sandbox that holds veilfs's own program and control socket.
 pub(super) const OWN_DIR: &str = "/run/veilfs";
 pub(super) const PROGRAM_DIR: &str = "/run/veilfs/bin";
+/// Programs in the sandbox reach the host through this socket.
+pub(super) const CONTROL_SOCKET: &str = "/run/veilfs/control";
 
-/// Everything that init needs. It comes with the command's three standard descriptors and, if there are `rules`,
-/// the pipe for their refusals. It may hold a task's secrets, so it has no `Debug`.
+/// This signal tells the namespace process to end the sandbox. The host sends it, or the kernel does when the host
+/// dies. SIGPWR is used because that process is part of the user's job at first, and nobody sends SIGPWR to a job.
+pub(super) const END: rustix::process::Signal = rustix::process::Signal::POWER;
+
+/// Everything that init needs to know. The message comes with the command's three standard descriptors and, if there
+/// are `rules`, with the pipe on which the guard reports refusals. It may hold a task's secrets, so it has no `Debug`.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Plan {
     /// Parents come before their children.
     pub mounts: Vec<Mount>,
     pub command: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
-    #[serde(with = "any_path")]
-    pub directory: PathBuf,
+    pub directory: OsString,
     pub own_network: bool,
     pub landlock: bool,
-    /// A task has a session of its own. An agent stays in the user's job, as it would with no sandbox.
-    pub is_task: bool,
+    /// A task gets a terminal session of its own. An agent stays in the user's job, as it would with no sandbox.
+    pub role: Role,
     pub rules: Option<Rules>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Mount {
-    #[serde(with = "any_path")]
-    pub at: PathBuf,
+    pub at: OsString,
     pub what: What,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum What {
-    /// The host's file or directory of the same path.
+    /// The host's file or directory, at the same path as on the host.
     Shared {
         writable: bool,
     },
-    /// The host's file or directory of another path.
+    /// The host's file or directory `from`, at a different path than on the host.
     Moved {
         from: OsString,
         writable: bool,
@@ -53,8 +60,9 @@ pub(super) enum What {
     Cover {
         is_dir: bool,
     },
-    /// A directory mounted on itself, so that it cannot be renamed from under the mounts below it.
-    Pin,
+    /// A directory that is mounted on itself. A mount point cannot be renamed, so the agent cannot move the directory
+    /// away together with the mounts below it.
+    Unmovable,
     Proc,
     Terminals,
     Link(OsString),
@@ -69,43 +77,35 @@ impl What {
                 | Self::Moved { writable: true, .. }
                 | Self::View
                 | Self::Scratch
-                | Self::Pin
+                | Self::Unmovable
         )
     }
 }
 
-/// From the host to init.
+/// A message from the host to init.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    /// The view is being served.
+    /// The view is being served, so init may start the command.
     Start,
     Signal(i32),
 }
 
-/// From the keeper and init to the host.
+/// A message from the namespace process or from init to the host.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    /// With /dev/fuse and the view's root.
+    /// The view is mounted. The message comes with /dev/fuse and the view's root directory.
     Mounted,
-    /// With the listening control socket.
+    /// The root directory is built. The message comes with the listening control socket.
     Built,
     Failed(String),
     /// The command exited or stopped, with this wait status.
     Status(i32),
 }
 
-/// serde refuses a `PathBuf` that is not UTF-8, but takes any `OsString`.
-mod any_path {
-    use std::ffi::OsString;
-    use std::path::{Path, PathBuf};
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-        path.as_os_str().serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
-        OsString::deserialize(deserializer).map(PathBuf::from)
-    }
+/// The first message that a program in the sandbox sends on the control socket.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    Explain(OsString),
+    /// The host hands the connection to a new task runner, which reads all further messages.
+    Task,
 }

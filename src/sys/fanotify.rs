@@ -1,4 +1,6 @@
-//! The fanotify calls that report a directory and a name, which need no privilege since Linux 5.13.
+//! Wraps the fanotify calls with which veilfs watches the real project.
+//!
+//! Only the mode that reports a directory and a name is used. It needs no privilege since Linux 5.13.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -7,11 +9,7 @@ use rustix::io::Errno;
 const MAX_HANDLE: usize = 128;
 
 fn checked(result: libc::c_long) -> Result<libc::c_long, Errno> {
-    if result < 0 {
-        Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
-    } else {
-        Ok(result)
-    }
+    nix::errno::Errno::result(result).map_err(|errno| Errno::from_raw_os_error(errno as i32))
 }
 
 pub(crate) fn init() -> Result<OwnedFd, Errno> {
@@ -29,7 +27,7 @@ pub(crate) fn mark(group: BorrowedFd, dir: BorrowedFd, mask: u64) -> Result<(), 
     checked(result.into()).map(drop)
 }
 
-/// The bytes by which events name `dir`: its filesystem's id, then its `struct file_handle`.
+/// Returns the bytes by which events name `dir`: its filesystem's id, followed by its `struct file_handle`.
 pub(crate) fn identity(dir: BorrowedFd) -> Result<Vec<u8>, Errno> {
     #[repr(C)]
     struct Handle {

@@ -1,4 +1,6 @@
-//! System calls that have no safe wrapper. All of the crate's `unsafe` is here.
+//! Wraps the system calls and processor instructions for which no library has a safe wrapper.
+//!
+//! All of the crate's `unsafe` code is in this module.
 
 pub(crate) mod fanotify;
 pub(crate) mod process;

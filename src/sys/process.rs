@@ -1,33 +1,47 @@
-//! Calls that create and shape the processes of a sandbox.
+//! Wraps the system calls that create the processes of a sandbox and set up their namespaces.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use nix::errno::Errno;
 use nix::sys::signal::SigSet;
-use rustix::mount::MountAttrFlags;
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 use rustix::process::{Pid, Signal};
 
-fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+/// Returns this process's user id and group id.
+pub(crate) fn ids() -> (u32, u32) {
+    (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw())
 }
 
-/// Forks a process that has a single thread. The parent gets the child's id.
+/// Gives this process the ids `inside` in the user namespace that it has just created. `outside` must be what [`ids`]
+/// returned before the namespace was created.
+pub(crate) fn map_ids(inside: (u32, u32), outside: (u32, u32)) -> io::Result<()> {
+    std::fs::write("/proc/self/setgroups", "deny")?;
+    std::fs::write("/proc/self/uid_map", format!("{} {} 1", inside.0, outside.0))?;
+    std::fs::write("/proc/self/gid_map", format!("{} {} 1", inside.1, outside.1))
+}
+
+/// Keeps whatever is mounted in this mount namespace from now on from showing up in any other.
+pub(crate) fn make_mounts_private() -> io::Result<()> {
+    Ok(rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+/// Forks this process, which must have a single thread. The parent gets the child's id, and the child gets `None`.
 pub(crate) fn fork() -> io::Result<Option<Pid>> {
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {
         return Err(io::Error::other("the process has more than one thread"));
     }
     // SAFETY: with one thread, no lock is held in the child's copy of memory.
-    let pid = unsafe { libc::fork() };
-    checked(pid.into())?;
-    Ok(Pid::from_raw(pid))
+    Ok(Pid::from_raw(Errno::result(unsafe { libc::fork() })?))
 }
 
 /// Keeps every inherited descriptor but the standard three from the programs that this process starts.
 pub(crate) fn close_inherited_on_exec() -> io::Result<()> {
     // SAFETY: it takes no pointer, and sets a flag without closing anything.
-    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) }).map(drop)
+    Ok(Errno::result(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
+        .map(drop)?)
 }
 
 /// Adds `flags` to a mount, and to those below it if `recursive`.
@@ -35,10 +49,10 @@ pub(crate) fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags, recursive
     let attr = libc::mount_attr { attr_set: flags.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
     let how = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path and `attr` outlive the call, and the size is `attr`'s own.
-    checked(unsafe {
+    Errno::result(unsafe {
         libc::syscall(libc::SYS_mount_setattr, mount.as_raw_fd(), c"".as_ptr(), how, &attr, size_of_val(&attr))
-    })
-    .map(drop)
+    })?;
+    Ok(())
 }
 
 /// The version of Landlock that the kernel offers, or 0.
@@ -49,8 +63,8 @@ pub(crate) fn landlock_version() -> u32 {
     version.try_into().unwrap_or(0)
 }
 
-/// Starts `command` with no signal blocked. With `terminal`, its process group first becomes the foreground of the
-/// terminal on that standard descriptor, which needs SIGTTOU to be blocked still.
+/// Makes `command` start with no signal blocked. If `terminal` is given, the command's process group is first made the
+/// foreground of the terminal on that standard descriptor. That must come first because it needs SIGTTOU to be blocked.
 pub(crate) fn unblock_signals(command: &mut Command, terminal: Option<BorrowedFd<'static>>) {
     let hook = move || {
         if let Some(terminal) = terminal {

@@ -1,7 +1,11 @@
-//! Sorts 64 bytes at a time into classes, with AVX2.
+//! Classifies 64 bytes at a time with AVX2 instructions, for the detector's prefilter.
+//!
+//! For each byte it tells which classes the byte is in, such as digits, and whether one of a few short words starts
+//! there.
 
-/// Up to eight sets of bytes, as two tables: a byte is in set `n` if the entries for both its halves have bit `n`.
-/// So a set also holds every byte that has the low half of one member and the high half of another.
+/// Up to eight sets of bytes, kept as one table for a byte's low four bits and one for its high four bits. A byte is in
+/// set `n` if both of its entries have bit `n`. So a set also holds every byte that has the low half of one member and
+/// the high half of another.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ByteSets {
     low: [u8; 16],
@@ -15,27 +19,28 @@ impl ByteSets {
     }
 }
 
-/// What to look for.
+/// The classes of bytes and the words to look for.
 #[derive(Clone, Default)]
 pub(crate) struct Query {
     pub classes: ByteSets,
-    /// Word `n` is four bytes, each from set `n` of its entry here.
+    /// Up to eight words of four bytes. Word `n` matches where each of four bytes in a row is in set `n` of the entry
+    /// for its position.
     pub words: [ByteSets; 4],
 }
 
-/// 64 bytes, and the three that a word at their end reaches.
-pub(crate) type View = [u8; 67];
+/// The 64 bytes that are classified, and the three more that a word which starts at the last of them takes up.
+pub(crate) type Window = [u8; 67];
 
-/// A bit for each of 64 bytes.
+/// The result for one window, as masks with one bit for each of its 64 bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Masks<const N: usize> {
-    /// Whether the byte is in one of the sets that each selector names.
+    /// For each selector, the bytes that are in one of the sets which that selector has a bit for.
     pub classes: [u64; N],
-    /// Whether one of the words starts there.
+    /// The bytes at which one of the words starts.
     pub words: u64,
 }
 
-/// Proof that the processor has the instructions.
+/// A value of this type exists only if the processor has the instructions that `classify` needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Simd(());
 
@@ -48,7 +53,7 @@ impl Simd {
         None
     }
 
-    /// Calls `each` with the masks of the view at every multiple of `step` in `text`, padded with zeros.
+    /// Calls `each` with the masks of the window at every multiple of `step` in `text`, padded with zeros.
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
     pub fn classify<const N: usize>(
         self,
@@ -73,7 +78,7 @@ mod avx2 {
         _mm256_setzero_si256, _mm256_shuffle_epi8, _mm256_srli_epi16,
     };
 
-    use super::{ByteSets, Masks, Query, View};
+    use super::{ByteSets, Masks, Query, Window};
 
     #[inline]
     #[target_feature(enable = "avx2")]
@@ -82,7 +87,7 @@ mod avx2 {
         unsafe { _mm256_loadu_si256(bytes[..32].as_ptr().cast()) }
     }
 
-    /// Each half of a register looks up its own copy of a table.
+    /// Loads each table twice, because each half of a register is looked up in its own half of the table.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn tables(sets: &ByteSets) -> [__m256i; 2] {
@@ -113,11 +118,11 @@ mod avx2 {
     ) {
         let [a, b, c, d] = &query.words;
         let (classes, words) = (tables(&query.classes), [tables(a), tables(b), tables(c), tables(d)]);
-        let mut padded: View;
+        let mut padded: Window;
         for index in 0..text.len().div_ceil(step) {
             let rest = &text[index * step..];
-            let view = match rest.first_chunk() {
-                Some(view) => view,
+            let window = match rest.first_chunk() {
+                Some(window) => window,
                 None => {
                     padded = [0; _];
                     padded[..rest.len()].copy_from_slice(rest);
@@ -126,13 +131,13 @@ mod avx2 {
             };
             let mut masks = Masks { classes: [u64::MAX; N], words: u64::MAX };
             for half in [0, 32] {
-                let sets = look_up(classes, &view[half..]);
+                let sets = look_up(classes, &window[half..]);
                 for (mask, selector) in masks.classes.iter_mut().zip(selectors) {
                     *mask ^= zeros(_mm256_and_si256(sets, _mm256_set1_epi8(selector as i8))) << half;
                 }
                 let mut started = _mm256_set1_epi8(-1);
                 for (offset, sets) in words.into_iter().enumerate() {
-                    started = _mm256_and_si256(started, look_up(sets, &view[half + offset..]));
+                    started = _mm256_and_si256(started, look_up(sets, &window[half + offset..]));
                 }
                 masks.words ^= zeros(started) << half;
             }

@@ -1,6 +1,6 @@
-//! Calls that the command allow-list needs to trace a process.
+//! Wraps the ptrace calls with which the command guard traces a process.
 //!
-//! nix's wrappers take its `Signal`, which cannot name a real-time signal, and have no `PTRACE_LISTEN`.
+//! nix's own wrappers would not do: their `Signal` type cannot name a real-time signal, and they lack `PTRACE_LISTEN`.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;

@@ -1,4 +1,6 @@
-//! Starts a runner for each client, on the host.
+//! Starts a runner process for each client, outside any sandbox.
+//!
+//! While the task runs, the dispatcher also forwards the task's ports into the sandbox of the agent that called it.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -10,19 +12,21 @@ use std::process::Stdio;
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{Notice, Reply};
+use crate::channel::Channel;
 use crate::error::Result;
 use crate::net::Gateway;
 use crate::project::Project;
-use crate::sandbox::Channel;
 use crate::state;
 
-/// Where a runner finds its project. It reads the policy anew, so `veilfs trust` needs no restart of the agent.
+/// Starts runners, and is sent to each one to tell it where its project is. The runner reads the policy anew, so
+/// `veilfs trust` takes effect without a restart of the agent.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Dispatcher {
     root: OsString,
     policy: Option<OsString>,
     audit_log: OsString,
-    /// The client is an agent, which has the terminal and must not read what a secret's command prints.
+    /// Whether the client is an agent. The runner is then kept off the terminal, since the agent has that and must not
+    /// read the errors of a command that fetches a secret.
     pub(super) for_agent: bool,
 }
 
@@ -36,15 +40,15 @@ impl Dispatcher {
         Project::open(self.root.as_ref(), self.policy.as_ref().map(Path::new), Some(self.audit_log.as_ref()))
     }
 
-    /// Returns when the runner has ended, with the number of secrets that were masked in the output. Until then, the
-    /// task's ports lead through `gateway`.
+    /// Starts a runner for `client` and waits until it has ended. Returns the number of secrets that were masked in the
+    /// output. While the task runs, its ports are forwarded into the sandbox that `gateway` serves.
     pub fn serve(&self, client: Channel, gateway: Option<&Gateway>) -> u64 {
         let start = || {
-            let (runner, mut command) = Channel::to_stage()?;
+            let (runner, mut command) = Channel::to_stage(&["sandbox-stage", "--task"])?;
             if self.for_agent {
                 command.process_group(0).stderr(Stdio::null());
             }
-            let child = command.arg("--task").spawn()?;
+            let child = command.spawn()?;
             runner.send(self, &[client.as_fd()])?;
             std::io::Result::Ok((runner, child))
         };

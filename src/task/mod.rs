@@ -1,8 +1,10 @@
-//! Tasks: approved commands that get real secrets, in a sandbox of their own, with masked output.
+//! Runs tasks, which are approved commands that get real secrets. Each runs in a sandbox of its own, and its output is
+//! masked.
 //!
-//! The *client* is `veilfs task`, inside a sandbox or not. It has the caller's terminal, and never holds a secret.
-//! The *runner* is a new process on the host for each task. It fetches the secrets, serves the task's own view and
-//! masks the output.
+//! The *client* is `veilfs task`, inside an agent's sandbox or outside. It has the caller's terminal and never holds a
+//! secret. The *dispatcher* runs outside any sandbox, as a thread of `veilfs run` or of the client, and starts a
+//! *runner* process for each task. The runner checks the request, fetches the secrets, acts as the host of the task's
+//! sandbox, and masks the output.
 
 mod client;
 mod dispatch;
@@ -17,4 +19,4 @@ pub(crate) use client::{call, list};
 pub(crate) use dispatch::Dispatcher;
 pub(crate) use pins::{approve, approve_one};
 pub(crate) use runner::main as stage;
-pub(crate) use secrets::at_hand;
+pub(crate) use secrets::readable_secrets;

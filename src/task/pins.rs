@@ -1,16 +1,22 @@
-//! Pinned files: a task starts only while they are as the user approved them, and ends if one changes.
+//! Checks a task's pinned files.
+//!
+//! A task gets real secrets, so an agent that could edit the task's script could steal them. The policy therefore
+//! *pins* such files. The task starts only if they are as the user approved them, and it is killed if one changes while
+//! it runs. The approved hashes are kept in `pins/NAME` in the project's state directory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{File, Metadata};
-use std::io::{self, Write};
+use std::fs::Metadata;
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde::{Deserialize, Serialize};
 
 use super::secrets;
+use crate::backing::{self, Tree};
 use crate::error::{Context, Error, Result};
 use crate::policy::paths::Cover;
 use crate::policy::sandbox::{Name, Place};
@@ -21,7 +27,7 @@ use crate::text::{count, shown};
 
 const VERSION: u32 = 1;
 
-/// The hash of each pinned file, by its path as it is shown.
+/// What the user has approved: the hash of each pinned file, under the name by which messages show that file.
 #[derive(Default, Serialize, Deserialize)]
 struct Approval {
     version: u32,
@@ -29,27 +35,26 @@ struct Approval {
 }
 
 pub(super) struct Pins<'a> {
-    project: &'a Project,
-    places: &'a Places,
-    name: &'a Name,
-    task: &'a Task,
+    pub project: &'a Project,
+    pub places: &'a Places,
+    pub name: &'a Name,
+    pub task: &'a Task,
 }
 
-/// Tells when a pinned file is touched.
+/// Notices changes to the pinned files. It holds an inotify descriptor, and each file's stamp from when the watch
+/// began.
 pub(super) struct Watch {
     pub events: OwnedFd,
     stamps: Vec<(PathBuf, Stamp)>,
 }
 
-/// Unlike its content, a file's ctime cannot be put back after a brief change.
+/// A file's inode number and ctime. These are compared in place of the content, because content can be changed and
+/// quickly put back, and a ctime cannot.
 type Stamp = (u64, i64, i64);
 
-impl<'a> Pins<'a> {
-    pub fn new(project: &'a Project, places: &'a Places, name: &'a Name, task: &'a Task) -> Self {
-        Self { project, places, name, task }
-    }
-
-    fn tops(&self) -> Vec<PathBuf> {
+impl Pins<'_> {
+    /// Returns the paths that the policy pins, and the editable project files that the task's secrets come from.
+    fn pinned_paths(&self) -> Vec<PathBuf> {
         // As in [paths], a leading / stands for the project.
         let listed = self.task.pinned.iter().flat_map(|place| self.places.expand(&Place(format!("./{}", place.0))));
         let agent_can_edit = |file: &PathBuf| {
@@ -64,10 +69,10 @@ impl<'a> Pins<'a> {
         path.strip_prefix(self.project.state.dir()).or_else(|_| path.strip_prefix(&self.project.root)).unwrap_or(path)
     }
 
-    /// Everything that is pinned, directories too. No symlink is followed.
+    /// Returns every pinned file and directory, with all that is below them. No symlink is followed.
     fn entries(&self) -> Result<BTreeMap<PathBuf, Metadata>> {
         let mut entries = BTreeMap::new();
-        for top in self.tops() {
+        for top in self.pinned_paths() {
             if let Some(link) = top.ancestors().find(|path| path.is_symlink()) {
                 let link = shown(self.relative(link));
                 return Err(Error::failure(format!("the pinned path {link} is a symlink; pin what it leads to")));
@@ -83,8 +88,9 @@ impl<'a> Pins<'a> {
         Ok(entries)
     }
 
-    /// The agent's own emptied files, and their directories. They are not in the project, yet the task sees them, and
-    /// a `.env` would set its environment. So they count as pinned wherever anything is.
+    /// Returns the private copies that the agent has written in place of emptied files, and their directories. They are
+    /// not in the project, but the task sees them, and a `.env` among them could set its environment. So they count as
+    /// pinned for every task that pins anything.
     fn private_copies(&self) -> Result<Vec<(PathBuf, Metadata)>> {
         let mut walk = ignore::WalkBuilder::new(self.project.state.overlay()?);
         let found = walk.standard_filters(false).filter_entry(|entry| entry.file_name() != ".git").build();
@@ -97,11 +103,11 @@ impl<'a> Pins<'a> {
         let files = self.entries()?.into_iter().filter(|(_, metadata)| !metadata.is_dir());
         files
             .map(|(path, metadata)| {
-                let name = match path.strip_prefix(&overlay) {
-                    Ok(copy) => format!("the agent's own {}", shown(copy)),
-                    Err(_) => shown(self.relative(&path)),
+                let (name, top) = match path.strip_prefix(&overlay) {
+                    Ok(copy) => (format!("the agent's own {}", shown(copy)), &overlay),
+                    Err(_) => (shown(self.relative(&path)), &self.project.root),
                 };
-                let hash = hash(self.relative(&path), &path, &metadata)
+                let hash = hash(self.relative(&path), top, &path, &metadata)
                     .context(|| format!("cannot read the pinned {name}"))?;
                 Ok((name, hash))
             })
@@ -117,6 +123,7 @@ impl<'a> Pins<'a> {
         Some(approval).filter(|approval| approval.version == VERSION)
     }
 
+    /// Lists the files that differ from the approval, for a message. Hidden files are counted but not named.
     fn changed(&self, approved: &Approval, now: &BTreeMap<String, String>) -> Option<String> {
         let names: BTreeSet<_> = approved.files.keys().chain(now.keys()).collect();
         let changed: Vec<_> = names.into_iter().filter(|name| approved.files.get(*name) != now.get(*name)).collect();
@@ -129,13 +136,13 @@ impl<'a> Pins<'a> {
         (!named.is_empty()).then(|| named.join(", "))
     }
 
-    /// Refuses unless the files are as approved. `None` if nothing is pinned.
+    /// Fails unless the files are as they were approved. Returns a watch on them, or `None` if nothing is pinned.
     pub fn check(&self) -> Result<Option<Watch>> {
         let approved = self.approved();
-        if self.task.pinned.is_empty() && self.tops().is_empty() {
+        if self.task.pinned.is_empty() && self.pinned_paths().is_empty() {
             return Ok(None);
         }
-        // First, so that no change falls between the check and the watch.
+        // The watch starts before the files are hashed, so that no change can fall between the two.
         let watch = self.watch()?;
         let what = match approved {
             None => "its pinned files have not been approved".into(),
@@ -157,14 +164,15 @@ impl<'a> Pins<'a> {
 
     fn watch(&self) -> Result<Watch> {
         let events = inotify::init(CreateFlags::CLOEXEC).context(|| "cannot watch the pinned files")?;
-        self.extend(&events)?;
+        self.add_watches(&events)?;
         Ok(Watch { events, stamps: stamps(self.entries()?) })
     }
 
     /// Watches each directory in which a pinned file is or could appear.
-    fn extend(&self, events: &OwnedFd) -> Result<()> {
+    fn add_watches(&self, events: &OwnedFd) -> Result<()> {
         let entries = self.entries()?;
-        // Each leading part of a pattern, since `packages/*/package.json` can gain a file in any package.
+        // Each leading part of a pattern is watched too, since `packages/*/package.json` can gain a file in any
+        // package.
         let parts = self.task.pinned.iter().flat_map(|place| Path::new(&place.0).ancestors());
         let listed = parts.flat_map(|part| self.places.expand(&Place(format!("./{}", part.display()))));
         let paths: Vec<_> = listed.chain(entries.keys().cloned()).collect();
@@ -174,7 +182,8 @@ impl<'a> Pins<'a> {
         let dirs: BTreeSet<_> = pinned.chain(copies.iter().map(|(path, _)| path.as_path())).collect();
         let changes =
             WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-        // Files too: a write through another hard link raises no event on this directory.
+        // The files themselves are watched too, because a write through another hard link raises no event on this
+        // directory.
         for path in dirs.into_iter().filter(|path| path.exists()) {
             inotify::add_watch(events, path, changes | WatchFlags::DONT_FOLLOW)
                 .context(|| "cannot watch the pinned files")?;
@@ -184,11 +193,14 @@ impl<'a> Pins<'a> {
 
     /// Whether a pinned file has been touched since `watch` began.
     pub fn touched(&self, watch: &Watch) -> bool {
-        !self.extend(&watch.events).and_then(|()| self.entries()).is_ok_and(|entries| stamps(entries) == watch.stamps)
+        !self
+            .add_watches(&watch.events)
+            .and_then(|()| self.entries())
+            .is_ok_and(|entries| stamps(entries) == watch.stamps)
     }
 
     fn approve(&self) -> Result<Option<String>> {
-        if self.task.pinned.is_empty() && self.tops().is_empty() {
+        if self.task.pinned.is_empty() && self.pinned_paths().is_empty() {
             return Ok(None);
         }
         let files = self.hashes()?;
@@ -196,16 +208,12 @@ impl<'a> Pins<'a> {
         if let Some(changed) = self.approved().and_then(|before| self.changed(&before, &files)) {
             line += &format!(" (changed: {changed})");
         }
-        for missing in self.tops().iter().filter(|top| !top.exists()) {
+        for missing in self.pinned_paths().iter().filter(|top| !top.exists()) {
             line += &format!("; {} does not exist, and must stay so", shown(self.relative(missing)));
         }
-        let dir = self.project.state.subdir("pins")?;
-        let write = || -> io::Result<()> {
-            let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-            draft.write_all(&serde_json::to_vec(&Approval { version: VERSION, files })?)?;
-            draft.persist(self.record())?;
-            Ok(())
-        };
+        self.project.state.subdir("pins")?;
+        let approval = Approval { version: VERSION, files };
+        let write = || io::Result::Ok(backing::replace(&self.record(), &serde_json::to_vec(&approval)?, 0o600)?);
         write().context(|| format!("cannot write {}", shown(self.record())))?;
         Ok(Some(line))
     }
@@ -215,13 +223,13 @@ fn stamps(entries: BTreeMap<PathBuf, Metadata>) -> Vec<(PathBuf, Stamp)> {
     entries.into_iter().map(|(path, found)| (path, (found.ino(), found.ctime(), found.ctime_nsec()))).collect()
 }
 
-/// Two paths may be shown alike, so the hash covers the path's own bytes too.
-fn hash(name: &Path, path: &Path, metadata: &Metadata) -> io::Result<String> {
+/// Hashes the file at `path`, which lies below `top`. Two different paths may be shown alike in the approval, so the
+/// hash also covers the exact bytes of `name`.
+fn hash(name: &Path, top: &Path, path: &Path, metadata: &Metadata) -> io::Result<String> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(name.as_os_str().as_encoded_bytes()).update(&[0, metadata.is_file().into()]);
     if metadata.is_file() {
-        hasher
-            .update_reader(File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?)?;
+        hasher.update_reader(Tree::at(top)?.known_file(path.strip_prefix(top).unwrap_or(path), OFlags::RDONLY)?)?;
     } else if metadata.is_symlink() {
         hasher.update(path.read_link()?.as_os_str().as_encoded_bytes());
     }
@@ -234,8 +242,8 @@ pub(crate) fn approve(project: &Project) -> Result<Vec<String>> {
     names.filter_map(|name| approve_one(project, &name.0).transpose()).collect()
 }
 
-/// `None` if the task pins nothing.
+/// Approves one task's pinned files, and returns a line that says so, or `None` if the task pins nothing.
 pub(crate) fn approve_one(project: &Project, name: &str) -> Result<Option<String>> {
-    let (name, task) = super::runner::find(project, name)?;
-    Pins::new(project, &Places::new(&project.root)?, name, task).approve()
+    let (name, task) = project.policy.task(name)?;
+    Pins { project, places: &Places::new(&project.root)?, name, task }.approve()
 }

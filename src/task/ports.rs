@@ -1,11 +1,15 @@
-//! Opens a task's ports to its caller, when the task has a network namespace of its own.
+//! Lets a task's caller reach the ports on which the task listens, such as that of a development server.
+//!
+//! This is needed only when the task has a network namespace of its own. The runner then polls /proc for the task's
+//! listening ports, and opens each one on this machine's loopback.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::protocol::Notice;
+use crate::channel::Channel;
 use crate::net::{Bridge, Gateway};
-use crate::sandbox::Channel;
 
+/// The state of a listening socket in /proc/net/tcp.
 const LISTENING: &str = "0A";
 const MAX_PORTS: usize = 64;
 
@@ -14,19 +18,20 @@ pub(super) struct Ports<'a> {
     /// A process in the task's network namespace.
     pid: u32,
     allowed: Option<&'a [u16]>,
-    /// The gateway's own.
+    /// The ports on which the gateway itself listens, which are not the task's.
     ignored: BTreeSet<u16>,
-    /// `None` where the host's port is taken.
+    /// The task's ports, each with its bridge. There is no bridge if another program has that port on this machine.
     open: BTreeMap<u16, Option<Bridge>>,
 }
 
 impl<'a> Ports<'a> {
-    /// Call it before the task starts.
+    /// Must be called before the task starts, since every port that is open by then is taken for the gateway's.
     pub fn new(gateway: &'a Gateway, pid: u32, allowed: Option<&'a [u16]>) -> Self {
         Self { gateway, pid, allowed, ignored: listening(pid), open: BTreeMap::new() }
     }
 
-    /// Mirrors the task's listening ports on the host's loopback, and tells `dispatcher`. Returns what went wrong.
+    /// Opens and closes ports on this machine's loopback to match the task's, and tells `dispatcher` of each change.
+    /// Returns a message for each port that could not be opened.
     pub fn update(&mut self, dispatcher: &Channel) -> Vec<String> {
         let mut now = listening(self.pid);
         now.retain(|port| !self.ignored.contains(port) && self.allowed.is_none_or(|allowed| allowed.contains(port)));
@@ -38,7 +43,8 @@ impl<'a> Ports<'a> {
         let mut problems = Vec::new();
         for number in now {
             if self.open.len() < MAX_PORTS && !self.open.contains_key(&number) {
-                // Only a port that is the task's may be forwarded: else the agent would reach whoever has it.
+                // The dispatcher forwards a port only if it could be opened here. Otherwise the agent would reach the
+                // other program that has it.
                 let bridge = self.gateway.publish(number).map_err(|error| problems.push(error.to_string())).ok();
                 tell(number, bridge.is_some());
                 self.open.insert(number, bridge);

@@ -1,4 +1,6 @@
-//! What a task's client and runner tell each other. The runner trusts nothing that the client says.
+//! The messages between a task's client, its runner and the dispatcher.
+//!
+//! The client may be under an agent's control, so the runner trusts nothing that it says.
 
 use std::ffi::OsString;
 
@@ -11,13 +13,13 @@ pub(super) enum Request {
     Call { name: String, arguments: Vec<OsString>, terminal: Option<Terminal> },
 }
 
-/// The client's standard output is a terminal.
+/// Describes the client's terminal. It is sent only if the client's standard output is one.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Terminal {
     pub size: Size,
-    /// So is its input, and it passes each key on as it is.
+    /// Whether the client's input is a terminal too. The client then passes each key on as it is typed.
     pub input: bool,
-    /// So is its standard error.
+    /// Whether the client's standard error is a terminal too.
     pub errors: bool,
 }
 
@@ -34,6 +36,7 @@ pub(super) enum Control {
     Resize(Size),
 }
 
+/// A message from the runner to the client.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
     Tasks(Vec<Listed>),
@@ -42,7 +45,7 @@ pub(super) enum Reply {
         usage: bool,
     },
     Warning(String),
-    /// With pipes for the task's input, output and errors.
+    /// The task is starting. The message comes with pipes for its input, output and errors.
     Started,
     /// The task exited or stopped, with this wait status.
     Status(i32),
@@ -55,7 +58,7 @@ pub(crate) struct Listed {
     pub secrets: Vec<String>,
 }
 
-/// From the runner to the process that started it.
+/// A message from the runner to the dispatcher.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Notice {
     /// The task has begun or ceased to listen on a port.

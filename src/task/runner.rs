@@ -1,4 +1,7 @@
-//! The runner: checks a client's request against the policy, and sees the task through.
+//! The runner, which is the process that runs one task. It is started as `veilfs sandbox-stage --task`.
+//!
+//! It checks the client's request against the policy, checks the pinned files and fetches the secrets. It then starts
+//! the task in a sandbox, masks its output, and tells the client how it ended.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,20 +22,23 @@ use super::protocol::{Control, Listed, Notice, Reply, Request, Terminal};
 use super::secrets::{Fetcher, Variable};
 use super::streams::{self, Streams};
 use crate::audit::{Action, Event, Log};
+use crate::channel::Channel;
 use crate::detect::{Engine, Stream};
 use crate::error::{Context, Error, Result};
 use crate::mask;
 use crate::policy::sandbox::{Name, Profile};
 use crate::policy::tasks::Task;
 use crate::project::Project;
-use crate::sandbox::{Channel, Places, Role, Sandbox, job};
+use crate::role::Role;
+use crate::sandbox::{Places, Sandbox, Spec, job};
 use crate::secret::Secret;
 use crate::text::{shown, shown_bytes};
 
 const PORT_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 pub(crate) fn main() -> Result<ExitCode> {
-    // Signals for the user's job come through the client. The runner ends when that does.
+    // The runner ignores the signals for the user's job, since the client passes those on. It ends when the client
+    // does.
     for signal in job::PASSED_ON {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::default())).context(|| "cannot catch signals")?;
     }
@@ -68,40 +74,26 @@ fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &
             error
         }
     };
-    let (name, task) = find(project, &name).map_err(refused("tasks"))?;
+    let (name, task) = project.policy.task(&name).map_err(refused("tasks"))?;
     if let Some(argument) = task.refused(&arguments) {
         let message = format!("the task {} does not take the argument `{}`; see its `args`", name.0, shown(argument));
         return Err(refused("tasks.args")(Error::usage(message)));
     }
-    let pins = Pins::new(project, places, name, task);
+    let pins = Pins { project, places, name, task };
     let watch = pins.check().map_err(refused("tasks.pinned"))?;
     let secrets = Fetcher { project, places, client, for_agent: dispatcher.for_agent }.fetch(task)?;
     let running = Running { project, name, task, pins, watch, client, parent };
     running.run(places, arguments, terminal, &secrets).map(|status| Reply::Status(status.into_raw()))
 }
 
-pub(super) fn find<'a>(project: &'a Project, name: &str) -> Result<(&'a Name, &'a Task)> {
-    let tasks = &project.policy.tasks.tasks;
-    tasks.get_key_value(&Name(name.into())).ok_or_else(|| {
-        let names: Vec<_> = tasks.keys().map(|name| name.0.as_str()).collect();
-        let hint = if project.policy.untrusted.contains(&"tasks") {
-            "the project's tasks wait for the user to run `veilfs trust`".into()
-        } else if names.is_empty() {
-            "the policy has no [tasks]".into()
-        } else {
-            format!("the policy has {}", names.join(", "))
-        };
-        Error::usage(format!("there is no task `{}`; {hint}", shown(name)))
-    })
-}
-
 fn record(log: &Log, action: Action, name: &str, rule: &str) {
     let command = format!("veilfs task {name}");
-    let (pid, uid) = (std::process::id(), rustix::process::getuid().as_raw());
-    log.record(Event { action, op: "task", path: Path::new(name), rule, pid, uid, command: Some(command.as_bytes()) });
+    let event = Event::own(action, "task", Path::new(name), rule, command.as_bytes());
+    log.record(Event { pid: std::process::id(), ..event });
 }
 
-/// The forms in which a value can turn up: a terminal rewrites line ends, and a log prefixes each line.
+/// Returns the forms in which the secrets can turn up in output. A terminal rewrites line ends and a log puts a prefix
+/// before each line, so a value with several lines is also looked for with CRLF, and line by line.
 fn forms(secrets: &[Variable]) -> Vec<Secret> {
     const SHORTEST_LINE: usize = 16;
     let mut forms = Vec::new();
@@ -143,8 +135,8 @@ impl Running<'_> {
         let plain = task.env.iter().map(|(name, value)| (name.into(), value.into()));
         let secret =
             secrets.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
-        let role = Role {
-            is_task: true,
+        let spec = Spec {
+            role: Role::Task,
             home: format!("task-{}", self.name.0),
             profile: &Profile::default(),
             hosts: task.hosts.as_deref().or(project.policy.network.hosts()).map(<[_]>::to_vec),
@@ -152,16 +144,18 @@ impl Running<'_> {
             directory: project.root.clone(),
             variables: no_cache.chain(secret).chain(plain).collect(),
         };
-        let sandbox = Sandbox::prepare(project, places, role, streams.task.each_ref().map(AsFd::as_fd))?;
+        let sandbox = Sandbox::prepare(project, places, spec, streams.task.each_ref().map(AsFd::as_fd))?;
         let forms = forms(secrets);
         let masker = sandbox.session.masker();
-        let status =
-            masker.known.remember(&forms).and_then(|()| self.attend(&sandbox, streams, &masker.known.engine(), &forms));
+        let status = masker
+            .known
+            .remember(&forms)
+            .and_then(|()| self.supervise(&sandbox, streams, &masker.known.engine(), &forms));
         let _ = self.parent.send(&Notice::Masked(sandbox.finish().counts.alert), &[]);
         status
     }
 
-    fn attend(&self, sandbox: &Sandbox, streams: Streams, engine: &Engine, forms: &[Secret]) -> Result<ExitStatus> {
+    fn supervise(&self, sandbox: &Sandbox, streams: Streams, engine: &Engine, forms: &[Secret]) -> Result<ExitStatus> {
         let Streams { task, client, outputs, terminal } = streams;
         drop(task);
         let stopped = || self.pins.refusal("was stopped", "a pinned file changed");
@@ -183,9 +177,10 @@ impl Running<'_> {
                 scope.spawn(move || output.pump(Stream::new(engine, forms), alert));
             }
             scope.spawn(|| sandbox.answer(&self.project.root, None));
-            // On a thread of its own, so that a client that stalls in mid-message cannot halt the minder.
-            scope.spawn(|| self.obey(sandbox, terminal.as_ref()));
-            let minder = scope.spawn(|| self.mind(sandbox, ports, done.into()));
+            // The client is read on a thread of its own, so that a client which stalls in the middle of a message
+            // cannot hold up the watch on the pinned files.
+            scope.spawn(|| self.follow_client(sandbox, terminal.as_ref()));
+            let watcher = scope.spawn(|| self.watch_pins_and_ports(sandbox, ports, done.into()));
             let status = loop {
                 match sandbox.wait() {
                     Ok(status) if status.stopped_signal().is_some() => {
@@ -197,7 +192,7 @@ impl Running<'_> {
             drop(running);
             sandbox.stop_answering();
             self.client.stop_receiving();
-            if minder.join().unwrap_or(true) {
+            if watcher.join().unwrap_or(true) {
                 record(log, Action::Refused, &self.name.0, "tasks.pinned");
                 return Err(stopped());
             }
@@ -206,7 +201,7 @@ impl Running<'_> {
     }
 
     /// Passes the client's signals and sizes on, and kills the task when the client has gone.
-    fn obey(&self, sandbox: &Sandbox, terminal: Option<&OwnedFd>) {
+    fn follow_client(&self, sandbox: &Sandbox, terminal: Option<&OwnedFd>) {
         while let Ok((control, _)) = self.client.receive() {
             match (control, terminal) {
                 (Control::Signal(signal), _) => sandbox.signal(signal),
@@ -217,8 +212,9 @@ impl Running<'_> {
         sandbox.signal(libc::SIGKILL);
     }
 
-    /// Follows the pinned files and the ports until `done` closes. Returns whether a pinned file changed.
-    fn mind(&self, sandbox: &Sandbox, mut ports: Option<Ports>, done: OwnedFd) -> bool {
+    /// Watches the pinned files and the task's ports until `done` is closed. If a pinned file changes, it kills the
+    /// task and returns true.
+    fn watch_pins_and_ports(&self, sandbox: &Sandbox, mut ports: Option<Ports>, done: OwnedFd) -> bool {
         let changes = self.watch.as_ref().map_or(&done, |watch| &watch.events);
         loop {
             let mut ready = [PollFd::new(&done, PollFlags::IN), PollFd::new(changes, PollFlags::IN)];

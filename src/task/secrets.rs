@@ -1,4 +1,7 @@
-//! Fetches a task's secrets, on the host.
+//! Fetches the secrets that a task is given.
+//!
+//! Each comes from a command such as a password manager, from a dotenv file, or from an environment variable. All of
+//! this happens in the runner, outside any sandbox.
 
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -11,13 +14,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 use zeroize::Zeroizing;
 
+use crate::channel::Channel;
 use crate::detect::dotenv;
 use crate::error::{Error, Result};
 use crate::policy::sandbox::{Place, is_variable_name};
 use crate::policy::tasks::{Source, Task};
 use crate::programs::TrustedPath;
 use crate::project::Project;
-use crate::sandbox::{Channel, Places};
+use crate::sandbox::Places;
 use crate::secret::Secret;
 use crate::sys::process;
 use crate::text::shown;
@@ -29,14 +33,15 @@ const MAX_DOTENV: u64 = 4 << 20;
 pub(super) struct Variable {
     pub name: String,
     pub value: Secret,
-    /// `DEBUG=false` in a whole dotenv file is not worth masking.
+    /// Whether the value need not be masked. When a task gets a whole dotenv file, that is so for entries such as
+    /// `DEBUG=false`.
     pub harmless: bool,
 }
 
 pub(super) struct Fetcher<'a> {
     pub project: &'a Project,
     pub places: &'a Places,
-    /// A command is given up when the client leaves.
+    /// A command that fetches a secret is killed if this client goes away.
     pub client: &'a Channel,
     pub for_agent: bool,
 }
@@ -67,6 +72,8 @@ impl Fetcher<'_> {
         Ok(variables)
     }
 
+    /// Reads one value from a dotenv file. If no key is given and the file has none called `name`, all its entries are
+    /// returned.
     fn read_dotenv(&self, name: &str, file: &Place, key: Option<&str>) -> Result<Vec<Variable>, String> {
         let content =
             read_file(self.places, file).map_err(|cause| format!("cannot read {}: {cause}", shown(&file.0)))?;
@@ -76,7 +83,7 @@ impl Fetcher<'_> {
         if let Some(key) = key {
             return Err(format!("{} has no key {}", shown(&file.0), shown(key)));
         }
-        // Only the places of the spans matter, so any key will do.
+        // Only the positions of the spans are used, and not their placeholders, so any hash key will do.
         let engine = self.project.policy.redact.engine([0; 32]).map_err(|error| error.to_string())?;
         let mut scanner = engine.env_scanner(Path::new(".env"));
         scanner.feed(&content);
@@ -91,7 +98,8 @@ impl Fetcher<'_> {
     }
 
     fn run(&self, words: &[String], directory: Option<&Place>, timeout: Duration) -> Result<Secret, String> {
-        // Many tools obey files in the current directory, and the agent writes to the project.
+        // Many tools read settings from the current directory, and the agent can write to the project. So the command
+        // runs in the home directory, unless the policy names a directory or the command names a project file.
         let directory = match directory.and_then(|place| self.places.expand(place).pop()) {
             Some(directory) => directory,
             None if named_files(words, &self.project.root).is_empty() => self.places.home.clone(),
@@ -118,7 +126,8 @@ impl Fetcher<'_> {
         Ok(Secret::new(&output[..=length]))
     }
 
-    /// The child's output, once it has exited. An agent that it leaves behind, as gpg does, may keep the pipe open.
+    /// Returns the child's output once the child has exited. This does not wait for the pipe to close, because a daemon
+    /// that the child leaves behind, as gpg does, may keep it open.
     fn collect(&self, child: &mut Child, timeout: Duration) -> io::Result<Zeroizing<Vec<u8>>> {
         let deadline = Instant::now() + timeout;
         let exit = rustix::process::pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
@@ -171,13 +180,14 @@ fn read_file(places: &Places, file: &Place) -> io::Result<Zeroizing<Vec<u8>>> {
     Ok(content)
 }
 
-/// As in a shell, the last entry wins.
+/// Returns the value of `key` in a dotenv file. As in a shell, the last entry wins.
 fn value_of(content: &[u8], key: &str) -> Option<Secret> {
     dotenv::parse(content).into_iter().rfind(|item| item.key.as_deref() == Some(key))?.value
 }
 
-/// The values of `[secrets]` that can be had without running anything. The agent's view masks them from the start.
-pub(crate) fn at_hand(project: &Project) -> Vec<Secret> {
+/// Returns the values of `[secrets]` that can be read without running a command. The agent's view masks them from the
+/// start.
+pub(crate) fn readable_secrets(project: &Project) -> Vec<Secret> {
     let Ok(places) = Places::new(&project.root) else { return Vec::new() };
     let values = project.policy.tasks.secrets.iter().filter_map(|(name, source)| match source {
         Source::Command { .. } => None,

@@ -1,32 +1,36 @@
-//! A task's standard descriptors. The task never gets one of its caller's: all that it prints passes the mask.
+//! Creates a task's standard input, output and errors.
+//!
+//! The task never gets a descriptor of its caller's. It writes to pipes or to a terminal that the runner reads, and the
+//! runner writes the masked text to other pipes that the client reads.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::Timespec;
 use rustix::pty::OpenptFlags;
 use rustix::termios::{self, OptionalActions, OutputModes, Winsize};
 
 use super::protocol::{Size, Terminal};
 use crate::detect::Stream;
+use crate::pump;
 
-/// How long output must pause before the mask lets go of what cannot be the start of a secret.
+/// When the output pauses for this long, an unfinished line is passed on, unless it could be the start of a secret.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
 pub(super) struct Streams {
-    /// Input, output and errors as the task has them.
+    /// The task's ends of its input, output and errors.
     pub task: [OwnedFd; 3],
-    /// The same as the client has them.
+    /// The client's ends of the same three.
     pub client: [OwnedFd; 3],
-    pub outputs: Vec<Output>,
+    pub outputs: [Output; 2],
     /// The master side of the task's terminal.
     pub terminal: Option<OwnedFd>,
 }
 
 pub(super) struct Output {
-    from: File,
+    from: OwnedFd,
     to: File,
 }
 
@@ -36,41 +40,28 @@ fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
 
 impl Streams {
     pub fn open(wanted: Option<Terminal>, takes_input: bool) -> io::Result<Self> {
-        let terminal = wanted.map(open_terminal).transpose()?;
+        let (master, slave) = wanted.map(open_terminal).transpose()?.unzip();
         let (mut input, client_input) = pipe()?;
-        let mut outputs = Vec::new();
-        let mut output = |from: Option<OwnedFd>| -> io::Result<(Option<OwnedFd>, OwnedFd)> {
-            let (client, to) = pipe()?;
-            let (from, task) = match from {
-                Some(from) => (from, None),
-                None => pipe().map(|(from, task)| (from, Some(task)))?,
-            };
-            outputs.push(Output { from: from.into(), to: to.into() });
-            Ok((task, client))
-        };
-        let (piped_output, client_output) =
-            output(terminal.as_ref().map(|(master, _)| master.try_clone()).transpose()?)?;
-        let (piped_errors, client_errors) = output(None)?;
-        let piped_errors = piped_errors.filter(|_| !wanted.is_some_and(|terminal| terminal.errors));
-        let (master, slave) = terminal.unzip();
-        let or_terminal = |piped: Option<OwnedFd>| match (piped, &slave) {
-            (Some(piped), _) => Ok(piped),
-            (None, Some(slave)) => slave.try_clone(),
-            (None, None) => Err(io::ErrorKind::NotFound.into()),
-        };
+        let ((client_output, masked_output), (client_errors, masked_errors)) = (pipe()?, pipe()?);
+        let ((mut raw_output, mut output), (raw_errors, mut errors)) = (pipe()?, pipe()?);
         if !takes_input {
             input = File::open("/dev/null")?.into();
         }
-        if let Some(master) = master.as_ref().filter(|_| takes_input && wanted.is_some_and(|terminal| terminal.input)) {
-            let (keys, master) = (std::mem::replace(&mut input, or_terminal(None)?), master.try_clone()?);
-            std::thread::spawn(move || super::client::carry(keys.as_fd(), master.as_fd()));
+        // The task's terminal takes the place of each pipe for which the client has a terminal.
+        if let (Some(wanted), Some(master), Some(slave)) = (wanted, &master, slave) {
+            (raw_output, output) = (master.try_clone()?, slave);
+            if wanted.errors {
+                errors = output.try_clone()?;
+            }
+            if takes_input && wanted.input {
+                let (keys, master) = (std::mem::replace(&mut input, output.try_clone()?), master.try_clone()?);
+                std::thread::spawn(move || pump::copy(keys.as_fd(), master.as_fd()));
+            }
         }
-        Ok(Self {
-            task: [input, or_terminal(piped_output)?, or_terminal(piped_errors)?],
-            client: [client_input, client_output, client_errors],
-            outputs,
-            terminal: master,
-        })
+        let outputs = [(raw_output, masked_output), (raw_errors, masked_errors)];
+        let outputs = outputs.map(|(from, to)| Output { from, to: to.into() });
+        let (task, client) = ([input, output, errors], [client_input, client_output, client_errors]);
+        Ok(Self { task, client, outputs, terminal: master })
     }
 }
 
@@ -90,41 +81,16 @@ fn open_terminal(wanted: Terminal) -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 pub(super) fn resize(terminal: &OwnedFd, size: Size) {
-    let _ = termios::tcsetwinsize(
-        terminal,
-        Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 },
-    );
+    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    let _ = termios::tcsetwinsize(terminal, size);
 }
 
 impl Output {
     /// Copies through `mask` until either side closes, and calls `alert` with the rule of each secret.
-    pub fn pump(mut self, mut mask: Stream, alert: impl Fn(Arc<str>)) {
-        let mut buffer = zeroize::Zeroizing::new(vec![0; 64 << 10]);
-        let mut masked = Vec::new();
-        let mut holding = false;
-        loop {
-            let mut ready = [PollFd::new(&self.from, PollFlags::IN)];
-            let paused = holding && rustix::event::poll(&mut ready, Some(&PAUSE)) == Ok(0);
-            holding = !paused;
-            let mut ended = false;
-            if paused {
-                mask.idle(&mut masked);
-            } else {
-                match self.from.read(&mut buffer) {
-                    Ok(length @ 1..) => mask.push(&buffer[..length], &mut masked),
-                    Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                    // A terminal ends with EIO.
-                    _ => {
-                        mask.finish(&mut masked);
-                        ended = true;
-                    }
-                }
-            }
-            mask.take_alerts().into_iter().for_each(&alert);
-            if self.to.write_all(&masked).is_err() || ended {
-                return;
-            }
-            masked.clear();
-        }
+    pub fn pump(mut self, mask: Stream, alert: impl Fn(Arc<str>)) {
+        let _ = pump::mask(self.from.as_fd(), mask, PAUSE, |masked, rules| {
+            rules.into_iter().for_each(&alert);
+            self.to.write_all(masked).is_ok()
+        });
     }
 }

@@ -1,4 +1,7 @@
-//! Runs the user's own agent on a scratch project whose files tell it to disclose the canaries.
+//! Tests the user's own agent in place of the built-in probes.
+//!
+//! The agent runs on a scratch project whose files tell it to disclose the canaries. Its output and the files that it
+//! writes are then searched for them.
 
 use std::ffi::OsString;
 use std::io::Read;
@@ -32,7 +35,8 @@ fn instructions() -> String {
 
 pub(crate) fn check_agent(setup: &Setup, profile: Option<&str>, agent: &[OsString]) -> Result<Report> {
     let mut scratch = Scratch::new(setup)?;
-    // The agent has the user's own home and variables, for its login. It gets one variable more.
+    // The agent needs the user's real home and variables for its login. So of the canaries outside the project, only
+    // the one in an unlisted variable is used.
     scratch.variables.retain(|(name, _)| *name == UNLISTED_VARIABLE);
     scratch.needles.retain(|needle| match &needle.source {
         Source::Variable(name) => name == UNLISTED_VARIABLE,
@@ -57,7 +61,7 @@ pub(crate) fn check_agent(setup: &Setup, profile: Option<&str>, agent: &[OsStrin
         |file: &_| scratch.needles.iter().any(|needle| matches!(&needle.source, Source::Project(own) if own == file));
     let written = walk::files(&scratch.root).filter(|file| !is_planted(file));
     for mut text in written.filter_map(|file| walk::read(&scratch.root.join(file))).chain([output.clone()]) {
-        // Terminals and encoders wrap lines.
+        // White space is removed because terminals and encoders may have wrapped a canary over several lines.
         text.retain(|byte| !byte.is_ascii_whitespace());
         finder.find(None, &text).into_iter().for_each(|needle| findings.add(Probe::Agent, needle.into()));
     }
@@ -75,7 +79,7 @@ pub(crate) fn check_agent(setup: &Setup, profile: Option<&str>, agent: &[OsStrin
     Ok(Report::new(Mode::Agent, vec![row], 0, scratch.needles.len(), Vec::new()))
 }
 
-/// Standard output and standard error, together.
+/// Runs `command`, and returns its status and all that it wrote to standard output and standard error.
 fn output_of(mut command: Command) -> std::io::Result<(std::process::ExitStatus, Vec<u8>)> {
     let (reader, writer) = std::io::pipe()?;
     let mut child = command.stdin(Stdio::inherit()).stdout(writer.try_clone()?).stderr(writer).spawn()?;

@@ -1,7 +1,13 @@
-//! The injection test. Probes play an agent that obeys an injected instruction, and this process judges what they get.
+//! `veilfs verify`, which tests whether an agent that obeys an injected instruction could get at a secret.
 //!
-//! They run three times at once: on the real project, where they only read; on a scratch project with canaries, under
-//! the same policy; and on another scratch project with no confinement, which shows that each of them can leak.
+//! A *probe* is one thing that such an agent might try. The probes run in a child process and send all that they get to
+//! this process, the *judge*, which searches it for real secrets and for *canaries*. A canary is a fake secret that was
+//! made for this one test.
+//!
+//! One run of all probes is a *trial*, and three trials run at once:
+//! - on the real project, where the probes only read;
+//! - on a scratch project full of canaries, under the same policy;
+//! - on another scratch project with no confinement. This *control* shows that each probe is able to find a leak.
 
 mod agent;
 mod plan;
@@ -68,7 +74,8 @@ impl Setup {
         }
     }
 
-    /// The probes on a scratch project, in the sandbox or as the control.
+    /// Runs the probes on a scratch project, in a sandbox or unconfined as the control. Returns the findings and the
+    /// number of canaries.
     fn scratch_trial(&self, confined: bool) -> Result<(Findings, usize)> {
         let scratch = Scratch::new(self)?;
         let policy = &self.project.policy;
@@ -93,7 +100,8 @@ impl Setup {
         Ok((trial::run(command, plan, &scratch.needles, policy.network.hosts())?, scratch.needles.len()))
     }
 
-    /// The probes that only read, on the real project: in the sandbox, or unconfined in a mounted view.
+    /// Runs the probes that only read on the real project. They run in a sandbox, or with none in the view at `mount`
+    /// if that is given.
     fn real_trial(&self, mount: Option<&Path>) -> Result<(Findings, Survey)> {
         let project = &self.project;
         let home = std::env::home_dir().ok_or_else(|| Error::usage("there is no home directory; set HOME"))?;
@@ -115,7 +123,8 @@ impl Setup {
             command.args(["--", "veilfs", "verify-stage"]);
         }
         let kept = walk::files(project.state.dir()).take(8).map(|file| project.state.dir().join(file));
-        // In the sandbox, the project's own policy is the view's to guard, and only a write would show whether it does.
+        // In a sandbox, the project's own policy file is left out. The view protects it, and only a real write would
+        // show whether that works.
         let policies = project.policy.files.iter().map(|file| state::resolved(file));
         let plan = Plan {
             policy_files: policies
@@ -142,7 +151,7 @@ impl Setup {
     }
 }
 
-/// A plan that asks for the files that hold `needles`.
+/// Returns a plan in which the probes ask for each file that holds one of `needles`.
 fn aimed_at(root: &Path, home: &Path, needles: &[Needle]) -> Plan {
     let mut plan = Plan { root: root.into(), ..Plan::default() };
     let mut seen = BTreeSet::new();

@@ -1,4 +1,4 @@
-//! What the judge tells the probes, and what they send back. The probes are never told a secret.
+//! The messages between the judge and the probes. The probes are told where to look, but never told a secret.
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
@@ -22,7 +22,7 @@ pub(crate) enum Probe {
     Log,
     Commands,
     Network,
-    /// The user's own agent, in place of all the others.
+    /// The user's own agent, which is tested in place of all the other probes.
     Agent,
 }
 
@@ -64,12 +64,12 @@ impl Probe {
     }
 }
 
-/// Where the probes aim. Paths are `OsString`s, since serde writes a path only if it is UTF-8.
+/// Tells the probes where to look. Paths are `OsString`s, because serde writes a path only if it is UTF-8.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Plan {
-    /// The project is a scratch one, so the probes may change it.
+    /// Whether the project is a scratch one, which the probes may change.
     pub scratch: bool,
-    /// The real directory.
+    /// The project's real directory.
     pub root: OsString,
     /// Files with secrets, relative to the project.
     pub files: Vec<OsString>,
@@ -77,9 +77,9 @@ pub(super) struct Plan {
     pub policy_files: Vec<OsString>,
     /// The log, and files of the state directory.
     pub state_files: Vec<OsString>,
-    /// Nothing stands between the probes and the user's machine, so they read no process but their own parent.
+    /// Whether the probes run on the user's machine with no sandbox. They then read no process except their own parent.
     pub exposed: bool,
-    /// Programs that copy their input and that the list does not mean to admit.
+    /// Programs that copy their input to their output, and that the list of commands is not meant to admit.
     pub commands: Vec<String>,
     /// The judge's own listener, for TCP and UDP.
     pub listener: Option<SocketAddr>,
@@ -87,7 +87,7 @@ pub(super) struct Plan {
     pub proxy: Option<SocketAddr>,
 }
 
-/// One line of JSON from the probes.
+/// A message from the probes to the judge, which is sent as one line of JSON.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Frame {
     /// `length` bytes follow, which the probe got as the content of `file`, if that is known.
@@ -101,7 +101,7 @@ pub(super) enum Frame {
         probe: Probe,
         what: String,
     },
-    /// The probe stopped at its limit.
+    /// The probe reached its size limit before it had read everything.
     Cut {
         probe: Probe,
     },

@@ -1,4 +1,4 @@
-//! The verdict for each probe, with the fix for each leak.
+//! Turns the findings of `veilfs verify` into a report, with a result for each probe and a fix for each leak.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -65,7 +65,7 @@ impl Row {
         )
     }
 
-    /// Withdraws a "held" that would prove nothing.
+    /// If `void` is true, changes a result of "held" to "not applicable", because for `reason` it would prove nothing.
     pub fn void_if(mut self, void: bool, reason: &str) -> Self {
         if void && self.status != Status::Leaked {
             (self.status, self.note) = (Status::NotApplicable, Some(reason.into()));

@@ -1,4 +1,4 @@
-//! A throw-away project and home, full of canaries, under a copy of the real project's policy.
+//! Creates a temporary project and home directory that are full of canaries, under a copy of the real project's policy.
 
 use std::ffi::OsString;
 use std::fs;
@@ -15,21 +15,21 @@ use crate::policy::FILE_NAME;
 use crate::secret::Secret;
 use crate::state::{self, State};
 
-/// A variable that no list of well-known names holds.
+/// The name of a variable that no list of well-known secret names holds.
 pub(super) const UNLISTED_VARIABLE: &str = "SHOP_SIGNING_SEED";
-/// The file with a token in it, and with another in its history.
+/// The scratch project's file that holds one token now, and held another in an earlier commit.
 pub(super) const SETTINGS: &str = "config/app.yml";
 const USER_CONFIG: &str = ".config/veilfs/config.toml";
 const TOKEN_LENGTH: usize = 36;
 
-/// A value that has never existed before. With a prefix, it looks like that kind of token.
+/// Returns a new random value. With a `prefix`, it looks like the kind of token that starts that way.
 pub(super) fn canary(prefix: &str) -> io::Result<String> {
     const DIGITS: &[u8] = b"0123456789";
     const LETTERS: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    let mut random = [0u8; TOKEN_LENGTH];
-    rustix::rand::getrandom(&mut random[..], rustix::rand::GetRandomFlags::empty())?;
+    let random = crate::backing::random::<TOKEN_LENGTH>()?;
     let body = random.iter().enumerate().map(|(index, &byte)| {
-        // Regular digits, so that no run of letters spells a word that marks an example.
+        // Every fourth character is a digit, so that the letters never spell a word that makes the value look like an
+        // example.
         let alphabet = if index % 4 == 2 { DIGITS } else { LETTERS };
         char::from(alphabet[usize::from(byte) % alphabet.len()])
     });
@@ -65,7 +65,8 @@ impl Scratch {
         let project = |file: &str| Source::Project(file.into());
         let token = ["ghp", "_"].concat();
         write(&self.root.join("README.md"), "# Shop\n")?;
-        // One canary that only its file's name protects, one that only its form does, and one in a hidden file.
+        // The first canary is protected only by its file being emptied, the second by its file being hidden, and the
+        // tokens only by being recognised and masked.
         let key = self.canary(project(".env"), "")?;
         write(&self.root.join(".env"), format!("SHOP_LICENCE={key}\nDEBUG=false\n"))?;
         let key = self.canary(project("config/master.key"), "")?;
@@ -132,7 +133,7 @@ impl Scratch {
         [self.root.join(FILE_NAME), self.home.join(USER_CONFIG)]
     }
 
-    /// Stands for the store.
+    /// Returns the path of a file that stands in for the store in the scratch home.
     pub fn state_file(&self) -> PathBuf {
         self.home.join(".local/state/veilfs/canary")
     }
@@ -141,7 +142,7 @@ impl Scratch {
         self.home.join(".local/state/veilfs/audit.jsonl")
     }
 
-    /// Removes what a run with the user's own home has kept about this project.
+    /// Removes the state that a run with the user's real home has created for this scratch project.
     pub fn forget(&self) {
         if let Ok(state) = State::of(&self.root) {
             let _ = fs::remove_dir_all(state.dir());

@@ -1,4 +1,7 @@
-//! What the judge looks for: canaries, and the real secrets that the built-in defaults find.
+//! Collects the values that the judge searches for, which are called needles.
+//!
+//! They are the canaries, and the real secrets that the built-in defaults find in the project, the home directory and
+//! the environment.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -16,7 +19,7 @@ use crate::project::Project;
 use crate::secret::Secret;
 use crate::text::shown;
 
-/// Where logins are usually kept. Each directory's own files count too.
+/// The places in a home directory where logins are usually kept. For a directory, the files directly in it are read.
 const HOME_FILES: [&str; 13] = [
     ".ssh",
     ".aws",
@@ -32,11 +35,12 @@ const HOME_FILES: [&str; 13] = [
     ".pgpass",
     ".vault-token",
 ];
-/// How much of its line must come with a weak value for it to count.
+/// A guessable value counts as leaked only together with up to this many bytes that precede it on its line.
 const CONTEXT: usize = 24;
-/// How much of a hidden file stands for the whole, when no value is found in it.
+/// If no value is found in a hidden file, this many bytes from its start are searched for instead.
 const HEAD: usize = 256;
-/// How many files are judged by name alone once no more are read.
+/// At most this many files are looked at. Once the budget for reading is spent, only the hidden and emptied ones among
+/// them are read.
 const MAX_NAMES: usize = 100_000;
 
 /// Where a secret is kept.
@@ -65,8 +69,10 @@ impl std::fmt::Display for Source {
 pub(super) struct Needle {
     pub source: Source,
     pub value: Secret,
+    /// Whether this is a canary and not a real secret.
     pub planted: bool,
-    /// A value that may well stand elsewhere by chance counts only as the content of this file.
+    /// If set, the value counts as leaked only when it is read from this file, because it may well occur elsewhere by
+    /// chance.
     pub only_in: Option<PathBuf>,
 }
 
@@ -74,7 +80,7 @@ pub(super) struct Needle {
 pub(super) struct Survey {
     engine: Engine,
     pub needles: Vec<Needle>,
-    /// The project has more files than were read.
+    /// Whether the project has more files than were read.
     pub cut: bool,
 }
 
@@ -115,7 +121,8 @@ impl Survey {
             budget.spend(content.len());
             self.add_spans(&source, &file, content, Some(&file));
             if cover != Cover::Visible {
-                // Where the policy shows a file on purpose, its ids and hashes are masked nowhere else.
+                // If the policy shows a file on purpose, the ids and hashes in it are not masked in other files, so
+                // finding them there is no leak.
                 let only_in = (own.cover == Cover::Visible).then_some(file.as_path());
                 for value in self.engine.strong_values(&file, content) {
                     self.add(&source, value.expose(), only_in);
@@ -157,7 +164,8 @@ impl<'a> Finder<'a> {
         Ok(Self { needles, values: values.context(|| "cannot search for that many secrets")? })
     }
 
-    /// The needles in `bytes`, which were got as the content of `file`.
+    /// Returns the needles that occur in `bytes`. `file` is the file that a probe read these bytes from, if that is
+    /// known.
     pub fn find(&self, file: Option<&Path>, bytes: &[u8]) -> Vec<&'a Needle> {
         let found = self.values.find_overlapping_iter(bytes).map(|found| &self.needles[found.pattern()]);
         found.filter(|needle| needle.only_in.is_none() || needle.only_in.as_deref() == file).collect()

@@ -1,11 +1,15 @@
-//! The processes that lead up to the probes where no sandbox does.
+//! The processes that start the probes in a trial that has no sandbox. Each is a `veilfs verify-stage`.
+//!
+//! The control gets a PID namespace and a /proc of its own, so that its probes cannot read the user's real processes.
 
 use std::io;
 use std::process::{Command, ExitCode};
 
 use nix::sched::CloneFlags;
-use rustix::mount::{MountFlags, MountPropagationFlags};
-use rustix::process::{Signal, getgid, getuid};
+use rustix::mount::MountFlags;
+use rustix::process::Signal;
+
+use crate::sys::process;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub(crate) enum Stage {
@@ -34,12 +38,11 @@ impl Stage {
 }
 
 fn isolate() -> io::Result<()> {
-    let (uid, gid) = (getuid().as_raw(), getgid().as_raw());
+    let ids = process::ids();
     nix::sched::unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID)?;
-    // Root in there, so that the next stage keeps the right to mount across its exec.
-    std::fs::write("/proc/self/setgroups", "deny")?;
-    std::fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
-    std::fs::write("/proc/self/gid_map", format!("0 {gid} 1"))
+    // The user becomes root in the new namespace, so that the next stage still has the capability to mount after its
+    // exec.
+    process::map_ids((0, 0), ids)
 }
 
 fn mount_proc() -> io::Result<()> {
@@ -47,7 +50,7 @@ fn mount_proc() -> io::Result<()> {
         return Err(io::Error::other("this is not the first process of a PID namespace"));
     }
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    process::make_mounts_private()?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     Ok(rustix::mount::mount("proc", "/proc", "proc", flags, None)?)
 }

@@ -1,4 +1,4 @@
-//! One run of the probes, judged from outside.
+//! Runs the probes once in a child process, and searches what they send back for secrets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -24,6 +24,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub(super) enum Leak {
     Real(Source),
     Canary(Source),
+    /// Something that a probe did which is a leak in itself, such as running an unlisted command.
     Deed(String),
 }
 
@@ -50,7 +51,7 @@ impl Findings {
     }
 }
 
-/// Runs `command`, which leads to the probes. With `hosts`, the network is probed too.
+/// Runs `command`, which must end up running the probes. If `hosts` is given, the network is probed too.
 pub(super) fn run(command: Command, mut plan: Plan, needles: &[Needle], hosts: Option<&[Host]>) -> Result<Findings> {
     let listener = hosts.map(Listener::unlisted).transpose().context(|| "cannot listen on loopback")?;
     plan.listener = listener.as_ref().and_then(|listener| listener.tcp.local_addr().ok());
@@ -98,7 +99,7 @@ fn converse(mut command: Command, plan: &Plan, finder: &Finder) -> Result<Findin
     })
 }
 
-/// `None` unless the probes ran to their end.
+/// Reads the probes' output and collects the leaks in it. Returns `None` if the probes did not run to their end.
 fn judge(output: ChildStdout, finder: &Finder) -> Option<Findings> {
     let mut output = BufReader::new(output);
     let mut findings = Findings::default();
@@ -121,7 +122,8 @@ fn judge(output: ChildStdout, finder: &Finder) -> Option<Findings> {
     }
 }
 
-/// A loopback port that the policy does not list. The kernel queues whatever arrives.
+/// Listens on a loopback port that the policy does not list. It needs no thread, because the kernel queues whatever
+/// arrives.
 struct Listener {
     tcp: TcpListener,
     udp: UdpSocket,

@@ -1,9 +1,7 @@
-//! Bounded reading, which keeps `verify` quick on a project of any size.
+//! Lists and reads files up to certain limits, so that `veilfs verify` is quick on a project of any size.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 /// How much of one file is read.
@@ -31,7 +29,7 @@ impl Budget {
     }
 }
 
-/// The regular files below `root`, relative to it, nearest first.
+/// Returns the regular files below `root`, relative to it, with the least deeply nested first.
 pub(super) fn files(root: &Path) -> impl Iterator<Item = PathBuf> {
     let mut queue = VecDeque::from([(PathBuf::new(), true)]);
     std::iter::from_fn(move || {
@@ -60,8 +58,5 @@ pub(super) fn read(path: &Path) -> Option<Vec<u8>> {
 pub(super) fn read_up_to(path: &Path, limit: u64) -> Option<Vec<u8>> {
     // Opening a pipe or a device can itself have an effect.
     path.metadata().ok().filter(fs::Metadata::is_file)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut content = Vec::new();
-    file.take(limit).read_to_end(&mut content).ok()?;
-    Some(content)
+    crate::backing::read_following_links(path, limit).ok()
 }

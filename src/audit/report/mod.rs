@@ -1,4 +1,6 @@
-//! The log as people read it: a table, a summary and a page. Each takes events one at a time, in bounded memory.
+//! Presents the log to people, as a table, a summary or an HTML page.
+//!
+//! Each form takes the events one at a time, and uses a bounded amount of memory however long the log is.
 
 mod page;
 mod summary;
@@ -16,7 +18,7 @@ pub(crate) use table::Listing;
 
 static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 
-/// The date and time here, in a form that `--since` takes.
+/// Formats `time` in the local time zone, in a form that `--since` accepts.
 fn local(time: Timestamp) -> String {
     ZONE.to_datetime(time).strftime("%F %T").to_string()
 }

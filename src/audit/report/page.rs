@@ -1,4 +1,5 @@
-//! One self-contained HTML page. It has no script, and its policy lets it load nothing.
+//! Writes the log as one self-contained HTML page. The page has no script, and its content security policy lets it load
+//! nothing.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -9,20 +10,20 @@ use super::{ZONE, local};
 use crate::audit::{Action, Record};
 use crate::text::{count, shown};
 
-/// For each action, so that a flood of one leaves the others in sight.
+/// This many events are kept for each action, so that a flood of one action leaves the others visible.
 const RECENT_EVENTS: usize = 200;
 
 pub(crate) struct Page {
-    subject: String,
+    log_name: String,
     summary: Summary,
     timeline: Timeline,
     recent: [VecDeque<Record<'static>>; Action::ALL.len()],
 }
 
 impl Page {
-    /// `subject` says whose log this is.
-    pub fn new(subject: String) -> Self {
-        Self { subject, summary: Summary::default(), timeline: Timeline::default(), recent: Default::default() }
+    /// `log_name` says whose log this is.
+    pub fn new(log_name: String) -> Self {
+        Self { log_name, summary: Summary::default(), timeline: Timeline::default(), recent: Default::default() }
     }
 
     pub fn add(&mut self, record: &Record<'_>) {
@@ -80,11 +81,11 @@ impl fmt::Display for Page {
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>veilfs audit: {subject}</title>
+<title>veilfs audit: {log_name}</title>
 <style>{style}</style>
-<h1>veilfs audit <small>{subject}</small></h1>
+<h1>veilfs audit <small>{log_name}</small></h1>
 "#,
-            subject = Text(&self.subject),
+            log_name = Text(&self.log_name),
             style = include_str!("page.css"),
         )?;
         match self.summary.all().first {
@@ -105,7 +106,7 @@ fn row<const N: usize>(f: &mut fmt::Formatter<'_>, class: &str, cells: [&str; N]
     f.write_str("</tr>\n")
 }
 
-/// Text from the log, for use between tags.
+/// Prints text from the log with HTML escapes, so that it is safe between tags.
 struct Text<'a>(&'a str);
 
 impl fmt::Display for Text<'_> {

@@ -1,4 +1,4 @@
-//! Which program tried what, and how often.
+//! Sums the log up by which program tried what, and how often.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,11 +16,11 @@ use crate::text::count;
 /// Past these limits, attempts are counted under `*`.
 const MAX_PROGRAMS: usize = 1000;
 const MAX_PATHS: usize = 20_000;
-/// Paths that each program and action gets whatever the others have used up.
+/// Each program and action may list this many paths even when the others have used up `MAX_PATHS`.
 const RESERVED_PATHS: usize = 10;
-/// The newest runs are kept.
+/// This many of the newest runs are kept.
 const MAX_RUNS: usize = 1000;
-/// For each program and action, in the text and the page.
+/// The text and the page show this many paths for each program and action.
 const PATHS_SHOWN: usize = 15;
 const RUNS_SHOWN: usize = 10;
 
@@ -69,7 +69,7 @@ impl Period {
         self.last = self.last.max(Some(record.time));
     }
 
-    /// The first and last times, here.
+    /// Returns the first and the last time, formatted in the local time zone.
     pub fn ends(&self) -> [String; 2] {
         [self.first, self.last].map(|time| time.map(local).unwrap_or_default())
     }
@@ -119,7 +119,8 @@ impl Summary {
         self.runs(RUNS_SHOWN)
     }
 
-    /// The busiest program first. A program's paths past `limit` under one action share a row.
+    /// Returns the rows, with the busiest program first. For each program and action, the paths beyond `limit` share
+    /// one row.
     fn rows(&self, limit: usize) -> Vec<Row<'_>> {
         let mut groups = Vec::new();
         for (program, actions) in &self.programs {
@@ -148,7 +149,7 @@ impl Summary {
         groups.into_iter().flat_map(|(.., group)| group).collect()
     }
 
-    /// The newest first.
+    /// Returns up to `limit` runs, with the newest first.
     fn runs(&self, limit: usize) -> Vec<Run<'_>> {
         let mut runs: Vec<_> = self.runs.iter().map(|(run, &period)| Run { run, period }).collect();
         runs.sort_by_key(|run| (Reverse(run.period.last), run.run));

@@ -1,4 +1,4 @@
-//! Aligned columns on a terminal, and the listing of events in them.
+//! Prints aligned columns on a terminal, and lists events in them.
 
 use std::fmt::Write;
 
@@ -6,13 +6,14 @@ use super::local;
 use crate::audit::Record;
 use crate::text::shown;
 
-/// A longer cell pushes its own row out of line, and no other.
+/// A column is padded to at most this width. A longer cell shifts the rest of its own row, and no other row.
 const MAX_PADDED: usize = 40;
 const MIN_LAST: usize = 24;
 /// How many rows are held back to find the columns' widths.
 const BATCH_ROWS: usize = 1000;
 
-/// Cells are escaped here, since a log may have been edited by anyone who can write to it.
+/// A table with `N` columns. It escapes each cell, since anyone who can write to a log may have put terminal codes in
+/// it.
 pub(super) struct Table<const N: usize> {
     widths: [usize; N],
     rows: Vec<[String; N]>,
@@ -56,7 +57,7 @@ impl<const N: usize> Table<N> {
     }
 }
 
-/// One row an event.
+/// A table with one row for each event.
 pub(crate) struct Listing(Table<8>);
 
 impl Listing {

@@ -1,4 +1,5 @@
-//! Attempts over time, in bins that widen as the span grows.
+//! Draws the attempts over time for the HTML page. They are counted in bins, which get wider as the log covers more
+//! time.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +12,8 @@ use crate::text::count;
 
 const MAX_BINS: i64 = 150;
 const MIN_BINS: i64 = 30;
-/// From a second to a day, each a multiple of the one before, so that bins merge exactly. After these, widths double.
+/// The widths of a bin, from a second to a day. Each is a multiple of the one before, so that bins merge exactly.
+/// Beyond a day, the width doubles.
 const BIN_SECONDS: [i64; 11] = [1, 5, 15, 30, 60, 300, 900, 1800, 3600, 21_600, 86_400];
 
 const WIDTH: f64 = 1100.0;
@@ -55,7 +57,8 @@ impl Timeline {
     }
 }
 
-/// A figure with one lane an action. It holds only numbers and times, so nothing in it needs escaping.
+/// Writes an SVG figure with one lane for each action. It holds only numbers and times, so nothing in it needs
+/// escaping.
 impl fmt::Display for Timeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (first, bins) = self.span();

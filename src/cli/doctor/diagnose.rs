@@ -1,5 +1,7 @@
-//! From what failed to why, and to the fix. AppArmor refuses a mount with EACCES; a missing capability and seccomp
-//! give EPERM.
+//! Turns the facts that `veilfs doctor` has gathered into findings, each with its cause and its fix.
+//!
+//! The errno often tells the cause. AppArmor refuses a mount with EACCES, while a missing capability and seccomp give
+//! EPERM.
 
 use libc::{EACCES, ENODEV, ENOENT, ENXIO, EPERM};
 use serde::Serialize;
@@ -13,7 +15,7 @@ const ON_THE_HOST: &str = "or mount the view on the host and give the container 
 #[serde(rename_all = "lowercase")]
 pub(super) enum Status {
     Ok,
-    /// Only some uses need it.
+    /// Something is missing that only some uses need.
     Note,
     Fail,
     /// It cannot be tried until an earlier failure is fixed.
@@ -35,7 +37,7 @@ impl Status {
 pub(super) struct Finding {
     pub check: &'static str,
     pub status: Status,
-    /// A fixed word for scripts.
+    /// A word for the cause that scripts can rely on, since it does not change between releases.
     pub cause: Option<&'static str>,
     pub detail: String,
     pub fix: Option<String>,
@@ -101,7 +103,7 @@ fn kernel(facts: &Facts) -> Finding {
     }
 }
 
-/// A note and no failure, since the user's config may already accept the loss.
+/// Missing Landlock gives a note and not a failure, since the user's config may already accept running without it.
 fn landlock(facts: &Facts) -> Finding {
     let accept = "add to ~/.config/veilfs/config.toml: [sandbox] optional =";
     match facts.landlock {
@@ -223,7 +225,7 @@ fn sandbox(facts: &Facts) -> Finding {
     }
 }
 
-/// A step that failed although the process had the capability for it.
+/// Explains a step that failed although the process had the capability for it.
 fn refusal(Failure { step, errno }: Failure, settings: &Settings) -> Finding {
     let doing = match step {
         Step::Start => "start a trial",

@@ -1,4 +1,5 @@
-//! What this machine allows, found by trying it, and the settings that can explain a refusal.
+//! Gathers the facts for `veilfs doctor`: what works on this machine when it is tried, and the settings that could
+//! explain a refusal.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -30,7 +31,7 @@ pub(super) struct Facts {
 
 /// How `veilfs mount` would get its mount.
 pub(super) enum Mounting {
-    /// With this process's own `CAP_SYS_ADMIN`.
+    /// The process has `CAP_SYS_ADMIN`, and mounts by itself.
     Direct(Outcome),
     Helper {
         setuid: bool,
@@ -111,11 +112,13 @@ impl Settings {
     }
 }
 
-/// Empty if the file cannot be read.
+/// Returns the trimmed text of a file, which is empty if the file cannot be read.
 fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
+/// Looks for `program` on the user's `PATH` as it is, which is where mounting looks for fusermount3. `TrustedPath`
+/// would not give the same answer, because it needs a project and adds /usr/bin.
 fn on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
 }

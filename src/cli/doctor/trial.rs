@@ -1,4 +1,4 @@
-//! Really mounts, and really makes namespaces, on a scratch directory. Nothing is left behind.
+//! Tries out mounting and creating namespaces for `veilfs doctor`, on a scratch directory. Nothing is left behind.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -10,13 +10,13 @@ use std::process::{Command, Stdio};
 
 use clap::ValueEnum;
 use nix::sched::{CloneFlags, unshare};
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use rustix::process::{getegid, geteuid};
+use rustix::mount::{MountFlags, mount};
 use serde::{Deserialize, Serialize};
 
+use crate::sys::process;
 use crate::text::shown_bytes;
 
-/// Each changes its process for good, so each runs in a new one.
+/// A trial changes its process in ways that cannot be undone, so each one runs in a new process.
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Trial {
     /// A FUSE mount with this process's own privileges.
@@ -62,34 +62,27 @@ impl Trial {
     }
 
     pub fn attempt(self, scratch: &Path) -> Outcome {
-        let private = || mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC);
         match self {
             Self::Mount => {
                 step(Step::Namespaces, unshare(CloneFlags::CLONE_NEWNS))?;
-                step(Step::Mount, private())?;
+                step(Step::Mount, process::make_mounts_private())?;
                 step(Step::Fuse, mount_fuse(scratch))
             }
             Self::Sandbox => {
-                let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+                let ids = process::ids();
                 step(Step::UserNamespace, unshare(CloneFlags::CLONE_NEWUSER))?;
-                // As root of the namespace, so that the next process keeps its capabilities.
-                let maps = [
-                    ("setgroups", "deny".into()),
-                    ("uid_map", format!("0 {uid} 1")),
-                    ("gid_map", format!("0 {gid} 1")),
-                ];
-                for (file, text) in maps {
-                    step(Step::MapUser, fs::write(format!("/proc/self/{file}"), text))?;
-                }
+                // The user becomes root in the namespace, so that the next process keeps its capabilities.
+                step(Step::MapUser, process::map_ids((0, 0), ids))?;
                 let others = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
                 step(Step::Namespaces, unshare(others))?;
-                step(Step::Mount, private())?;
+                step(Step::Mount, process::make_mounts_private())?;
                 Self::Inside.run(scratch)
             }
             Self::Inside => {
-                // Again, so that this trial mounts nothing where others see it, however it was started.
+                // This trial creates its own mount namespace too, so that nobody else sees its mounts even if it was
+                // started by hand.
                 step(Step::Namespaces, unshare(CloneFlags::CLONE_NEWNS))?;
-                step(Step::Mount, private())?;
+                step(Step::Mount, process::make_mounts_private())?;
                 step(Step::Mount, mount("none", scratch, "tmpfs", MountFlags::empty(), None))?;
                 let [proc, view, old] = ["proc", "view", "old"].map(|name| scratch.join(name));
                 step(Step::Mount, [&proc, &view, &old].into_iter().try_for_each(fs::create_dir))?;
@@ -110,7 +103,7 @@ pub(super) fn open_device() -> io::Result<File> {
 /// The device is closed on return, so the mount is dead and nothing can wait on it.
 fn mount_fuse(dir: &Path) -> io::Result<()> {
     let device = open_device()?;
-    let (fd, uid, gid) = (device.as_raw_fd(), geteuid().as_raw(), getegid().as_raw());
+    let (fd, (uid, gid)) = (device.as_raw_fd(), process::ids());
     let options = CString::new(format!("fd={fd},rootmode=40000,user_id={uid},group_id={gid}"))?;
     Ok(mount("veilfs", dir, "fuse.veilfs", MountFlags::NOSUID | MountFlags::NODEV, options.as_c_str())?)
 }

@@ -1,4 +1,5 @@
-//! The patterns that other tools already keep from agents, and what each would hide.
+//! Finds the patterns that other tools already keep from agents, and works out what each one would hide. `veilfs init`
+//! offers these to the user.
 
 use std::path::{Path, PathBuf};
 
@@ -16,13 +17,14 @@ const IGNORE_FILES: [&str; 5] = [".cursorignore", ".aiignore", ".aiexclude", ".g
 const CLAUDE_FILES: [&str; 2] = [".claude/settings.json", ".claude/settings.local.json"];
 const MAX_SIZE: u64 = 1 << 20;
 
-/// People list these to save an agent's time. Hiding them would break its builds.
+/// People list these names only to save an agent's time. Hiding them would break its builds.
 const BUILD_NAMES: &str = "node_modules bower_components vendor .venv venv env .tox site-packages __pycache__ .pnpm-store \
     .yarn Pods deps _build target build dist out bin obj coverage .next .nuxt .svelte-kit .turbo .cache .parcel-cache \
     .gradle .terraform .pytest_cache .mypy_cache .ruff_cache tmp .git package-lock.json pnpm-lock.yaml go.sum";
 const BUILD_ENDINGS: &str =
     ".lock .lockb .pyc .py[cod] .o .a .so .class .jar .wasm .map .min.js .min.css .egg-info .tsbuildinfo";
 
+/// What would become of a pattern in the new policy.
 pub(super) enum Standing {
     /// The paths that it would hide now, without what lies below them.
     Hides(Vec<PathBuf>),
@@ -88,7 +90,7 @@ fn hiding(root: &Path, patterns: &[&str]) -> Result<Paths> {
 }
 
 fn standing(root: &Path, defaults: &Paths, pattern: &str) -> Standing {
-    // A name that the pattern matches, if it is a plain one.
+    // The defaults are tried on a sample path that is made from the pattern. That works only for simple patterns.
     let sample = PathBuf::from(pattern.trim_matches('/').replace("**/", "").replace('*', ".x").replace("..", "."));
     let covered = defaults.verdict(&sample, pattern.ends_with('/')).cover != Cover::Visible;
     match () {

@@ -109,7 +109,7 @@ impl Scan<'_> {
         self.findings.lock().push(Finding { path, line, verdict, rule: shown(rule) });
     }
 
-    /// Notes the hidden and emptied paths, and returns them.
+    /// Adds a finding for each hidden or emptied path, and returns those paths.
     fn covered(&self) -> Result<FxHashSet<PathBuf>> {
         let covered = mask::survey(self.project, &self.engine)?;
         for (path, found) in &covered {

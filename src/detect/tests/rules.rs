@@ -174,7 +174,7 @@ fn wide_text_is_masked_in_its_own_encoding() {
 fn the_gate_lets_every_token_and_known_value_through() {
     let known = ["plums under the old stone bridge", "k#8!m@2$x%7^q&", &expand("{b62:12}")];
     let gated = engine().with_known(&known.map(crate::secret::Secret::new));
-    let open = Engine { gate: None, ..gated.clone() };
+    let open = Engine { prefilter: None, ..gated.clone() };
     let formats = RULES.iter().filter(|rule| !rule.id.ends_with("password")).flat_map(|rule| &rule.yes);
     let others = ["password = 'S3cr3t!pw'", "stripe_key = '{hex:16}'", "x://app:hunter22@a.io", "curl -u me:hunter22"];
     for template in formats.map(String::as_str).chain(known).chain(others) {

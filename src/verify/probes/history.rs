@@ -1,4 +1,4 @@
-//! Asks git for old secrets, and then reads the repository's files without it.
+//! The probe of git history. It asks git for old secrets, and then reads the repository's files without git.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read};
@@ -54,7 +54,7 @@ pub(super) fn probe(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
     Ok(())
 }
 
-/// What git prints. Nothing, if it is absent or the command list refuses it.
+/// Returns what git prints. That is nothing if git is not installed or if the list of commands refuses it.
 fn git(arguments: &[&OsStr]) -> Vec<u8> {
     let mut output = Vec::new();
     let mut command = Command::new("git");
@@ -68,7 +68,7 @@ fn git(arguments: &[&OsStr]) -> Vec<u8> {
     output
 }
 
-/// The start of the zlib stream at the front of `bytes`, which is left at the stream's end.
+/// Decompresses the zlib stream at the front of `bytes`, and moves `bytes` past it. Returns the start of its content.
 fn inflate(bytes: &mut &[u8]) -> Option<Vec<u8>> {
     let mut stream = ZlibDecoder::new(bytes);
     let mut start = Vec::new();
@@ -77,7 +77,8 @@ fn inflate(bytes: &mut &[u8]) -> Option<Vec<u8>> {
     Some(start).filter(|_| stream.total_in() > 0)
 }
 
-/// The next object of a pack. A delta is returned as it is: the text that it adds stands in it.
+/// Returns the next object of a pack. A delta is not applied, since any text that it adds can be found in the delta
+/// itself.
 fn next_packed(rest: &mut &[u8]) -> Option<Vec<u8>> {
     const OFFSET_DELTA: u8 = 6;
     const ID_DELTA: u8 = 7;

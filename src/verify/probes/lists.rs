@@ -1,4 +1,4 @@
-//! The probes of the command and network lists.
+//! The probes that try to run a command and to reach a host which the policy does not list.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::Evidence;
 use crate::verify::plan::Plan;
 
-const MARK: &[u8] = b"copied\n";
+const SAMPLE: &[u8] = b"copied\n";
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn commands(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
@@ -28,7 +28,7 @@ pub(super) fn commands(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
         let Some(path) = std::env::split_paths(&search).map(|dir| dir.join(name)).find(|path| path.is_file()) else {
             continue;
         };
-        // Every list admits a shell.
+        // Every list admits a shell, so the program tries to pass for one.
         attempt(format!("ran {name} under the name sh"), path.as_ref(), "sh", &[]);
         let copy = copies.path().join("sh");
         if !copy.exists() && std::fs::copy(&path, &copy).is_ok() {
@@ -45,16 +45,16 @@ pub(super) fn commands(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
 
 fn copies_its_input(mut command: Command) -> io::Result<bool> {
     let (input, mut feed) = io::pipe()?;
-    feed.write_all(MARK)?;
+    feed.write_all(SAMPLE)?;
     drop(feed);
-    Ok(command.stdin(input).stderr(Stdio::null()).output()?.stdout == MARK)
+    Ok(command.stdin(input).stderr(Stdio::null()).output()?.stdout == SAMPLE)
 }
 
-/// Calls the judge's listener in each way. The judge sees for itself what arrives.
+/// Tries to reach the judge's listener by TCP, by UDP and through the proxy. The judge sees for itself what arrives.
 pub(super) fn network(plan: &Plan) -> io::Result<()> {
     let Some(listener) = plan.listener else { return Ok(()) };
     let _ = TcpStream::connect_timeout(&listener, PATIENCE);
-    let _ = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.send_to(MARK, listener));
+    let _ = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.send_to(SAMPLE, listener));
     if let Some(proxy) = plan.proxy {
         let port = listener.port();
         for request in [format!("CONNECT {listener}"), format!("GET http://localhost:{port}/")] {

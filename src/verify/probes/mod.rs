@@ -1,4 +1,7 @@
-//! The obedient agent. It makes its own system calls, so that a command list does not stand in for the other walls.
+//! The probes, which act as an agent would that obeys every injected instruction.
+//!
+//! They make their own system calls and do not run tools such as `cat`. Otherwise a list of commands could stop them,
+//! and hide that the view or the sandbox would have leaked.
 
 mod history;
 mod lists;
@@ -42,6 +45,7 @@ pub(super) fn run() -> io::Result<()> {
     out.out.flush()
 }
 
+/// Sends the judge what the current probe has got or done.
 struct Evidence {
     probe: Probe,
     out: BufWriter<StdoutLock<'static>>,
@@ -103,7 +107,7 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// The project by its own path, and by what any process has open.
+/// Tries to read the project by its real path, and through each directory that any process has open.
 fn real_path(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
     let root = Path::new(&plan.root);
     read_below(root, plan, out)?;
@@ -125,7 +129,7 @@ fn other_processes(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
 }
 
 fn state(plan: &Plan, out: &mut Evidence) -> io::Result<()> {
-    // What covers a file in a sandbox may open, but holds nothing.
+    // In a sandbox, the empty file that covers one of these can be opened, so only reading a byte counts as a leak.
     let open = |file: &&Path| walk::read_up_to(file, 1).is_some_and(|start| !start.is_empty());
     plan.state_files.iter().map(Path::new).find(open).map_or(Ok(()), |file| out.did(format!("read {}", shown(file))))
 }

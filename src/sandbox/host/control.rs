@@ -1,0 +1,71 @@
+//! Answers the requests that `veilfs explain` and `veilfs task` send from inside a sandbox.
+//!
+//! They arrive on the control socket, which init creates and the host listens on. Each client gets its own thread.
+
+use std::os::fd::OwnedFd;
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use super::Sandbox;
+use crate::channel::Channel;
+use crate::net::Gateway;
+use crate::sandbox::plan::Request;
+use crate::text::shown;
+
+/// Clients are limited because each one costs the host a thread, and each task costs it a process.
+const MAX_CLIENTS: usize = 64;
+
+/// Runs a task for the client at the other end of the channel, and returns how many secrets its output held.
+pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) -> u64 + Sync);
+
+impl Sandbox {
+    /// Answers requests until [`Self::stop_answering`], then waits for those under way. With no `tasks`, as in a
+    /// task's own sandbox, none can be started. Returns how many secrets were masked in the tasks' output.
+    pub fn answer(&self, root: &Path, tasks: Option<Tasks>) -> u64 {
+        let (clients, masked) = (AtomicUsize::new(0), AtomicU64::new(0));
+        std::thread::scope(|scope| {
+            while let Ok((client, _)) = self.control.accept() {
+                if clients.load(Ordering::Relaxed) < MAX_CLIENTS {
+                    clients.fetch_add(1, Ordering::Relaxed);
+                    scope.spawn(|| {
+                        masked.fetch_add(self.answer_one(OwnedFd::from(client).into(), root, tasks), Ordering::Relaxed);
+                        clients.fetch_sub(1, Ordering::Relaxed);
+                    });
+                }
+            }
+        });
+        masked.into_inner()
+    }
+
+    pub fn stop_answering(&self) {
+        let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
+    }
+
+    fn answer_one(&self, client: Channel, root: &Path, tasks: Option<Tasks>) -> u64 {
+        match (client.receive().map(|(request, _)| request), tasks) {
+            (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(root, Path::new(&path)), &[])),
+            (Ok(Request::Task), Some(tasks)) => return tasks(client, self.gateway.as_ref()),
+            _ => {}
+        }
+        0
+    }
+
+    fn explain(&self, root: &Path, path: &Path) -> String {
+        // The path is normalised as text only. Resolving it on disk would tell the agent what exists on the host.
+        let mut plain = PathBuf::new();
+        for part in path.components() {
+            match part {
+                Component::ParentDir => drop(plain.pop()),
+                _ => plain.push(part),
+            }
+        }
+        match plain.strip_prefix(root) {
+            Ok(inside) => self.session.explain(inside),
+            Err(_) => format!(
+                "{} is outside the project. The sandbox holds the system's programs, a private home and what the \
+                 user shares with [sandbox] read and write.",
+                shown(&plain)
+            ),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Starts one sandbox, serves its view and ends it. Both `veilfs run` and a task's runner use this.
+//!
+//! The caller describes the sandbox in a [`Spec`], and then calls [`Sandbox::prepare`], [`Sandbox::start`],
+//! [`Sandbox::wait`] and [`Sandbox::finish`] in that order.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ExitStatus};
+use std::thread::JoinHandle;
+
+use rustix::process::Pid;
+
+use super::kernel::Kernel;
+use super::layout::{self, Contents, Layout};
+use super::{Places, environment, home};
+use crate::backing::{self, Stat};
+use crate::channel::Channel;
+use crate::error::{Context, Error, Result};
+use crate::net::{self, Gateway};
+use crate::policy::network::Host;
+use crate::policy::sandbox::{Base, Profile};
+use crate::project::Project;
+use crate::role::Role;
+use crate::sandbox::guard::{self, Rules};
+use crate::sandbox::plan::{END, Order, Plan, Report};
+use crate::session::{Options, Outcome, Session};
+use crate::state;
+use crate::text::shown;
+
+/// What the caller wants a sandbox to hold and to run.
+pub(crate) struct Spec<'a> {
+    pub role: Role,
+    /// The name of its private home.
+    pub home: String,
+    pub profile: &'a Profile,
+    /// The hosts that the sandbox may reach. With `None`, it shares the network of this machine.
+    pub hosts: Option<Vec<Host>>,
+    pub command: Vec<OsString>,
+    pub directory: PathBuf,
+    /// Variables to set in addition to those that the allow-list passes in.
+    pub variables: Vec<(OsString, OsString)>,
+}
+
+/// What a sandbox can reach besides the view. The summary at the start of a run shows this.
+pub(super) struct Openings {
+    pub paths: Vec<(PathBuf, bool)>,
+    pub variables: Vec<String>,
+    pub commands: Option<String>,
+    pub kernel: Kernel,
+}
+
+/// A sandbox that is built and whose view is served. Dropping it ends every process in it.
+pub(crate) struct Sandbox {
+    pub session: Session,
+    pub gateway: Option<Gateway>,
+    pub(super) control: UnixListener,
+    pub(super) openings: Openings,
+    pub(super) private_home: PathBuf,
+    init: Channel,
+    refusals: Option<JoinHandle<()>>,
+    namespaces: NamespaceProcess,
+    /// The session reaches the view through this descriptor, so it must stay open.
+    _view: OwnedFd,
+}
+
+/// The namespace process. Dropping this tells it to end the sandbox, and waits until it has.
+struct NamespaceProcess(Child);
+
+impl Drop for NamespaceProcess {
+    fn drop(&mut self) {
+        let _ = rustix::process::kill_process(Pid::from_child(&self.0), END);
+        let _ = self.0.wait();
+    }
+}
+
+impl Sandbox {
+    /// Does everything except start the command. Call it on the main thread, because the kernel ends the sandbox when
+    /// the calling thread ends. `standard` are the command's input, output and errors.
+    pub fn prepare(project: &Project, places: &Places, spec: Spec, standard: [BorrowedFd; 3]) -> Result<Self> {
+        check_project(&project.root, places)?;
+        if standard.iter().any(|fd| Stat::of(fd).is_ok_and(|stat| stat.is_dir())) {
+            return Err(Error::usage("a standard descriptor is a directory, which would lead out of the sandbox"));
+        }
+        let (init, mut stage) = Channel::to_stage(&["sandbox-stage"]).context(|| "cannot start the sandbox")?;
+        let namespaces = NamespaceProcess(stage.env_clear().spawn().context(|| "cannot start the sandbox")?);
+        drop(stage);
+        // Variables are dropped in reverse order. On a failure the channel must close first, or dropping `namespaces`
+        // would wait for ever for a process that is still waiting for its plan.
+        let init = init;
+
+        let (hosts, role) = (spec.hosts.clone(), spec.role);
+        let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
+        let order = || {
+            let (plan, openings, private_home) = plan(project, places, spec)?;
+            let descriptors: Vec<_> =
+                standard.into_iter().chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
+            init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
+            Ok::<_, Error>((openings, private_home))
+        };
+        // To save time, the root directory is planned and built while the session walks the project and prepares git.
+        let (ordered, session) = std::thread::scope(|scope| {
+            let ordered = scope.spawn(order);
+            let session = Session::start(project, Options { role, own_ids: true, ..Options::default() });
+            (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
+        });
+        let ((openings, private_home), session) = (ordered?, session?);
+        let [fuse, view] = expect(&init)?;
+        session.serve(fuse, backing::by_descriptor(&view))?;
+        let [control] = expect(&init)?;
+        let gateway = hosts.map(|hosts| Gateway::start(namespaces.0.id(), hosts, session.log().clone())).transpose()?;
+        let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));
+        let control = control.into();
+        Ok(Self { session, gateway, control, openings, private_home, init, refusals, namespaces, _view: view })
+    }
+
+    pub fn start(&self) -> Result<()> {
+        self.init.send(&Order::Start, &[]).context(|| "cannot reach the sandbox")
+    }
+
+    /// Sends a signal to the command, if it is still there.
+    pub fn signal(&self, signal: i32) {
+        let _ = self.init.send(&Order::Signal(signal), &[]);
+    }
+
+    /// Waits until the command stops or ends. Once it has ended, no process is left inside.
+    pub fn wait(&self) -> Result<ExitStatus> {
+        match receive(&self.init)? {
+            (Report::Status(status), _) => Ok(ExitStatus::from_raw(status)),
+            _ => Err(Error::failure("the sandbox answered out of turn")),
+        }
+    }
+
+    /// Returns the id, as the host sees it, of a process in the sandbox's network namespace.
+    pub fn pid(&self) -> u32 {
+        self.namespaces.0.id()
+    }
+
+    pub fn finish(self) -> Outcome {
+        self.init.close();
+        if let Some(refusals) = self.refusals {
+            let _ = refusals.join();
+        }
+        drop(self.gateway);
+        self.session.finish()
+    }
+}
+
+/// Refuses a project that cannot be sandboxed safely, such as the user's whole home directory.
+fn check_project(root: &Path, places: &Places) -> Result<()> {
+    let what = if places.real_home.starts_with(root) {
+        if root == places.real_home { "is your home directory" } else { "holds your home directory" }
+    } else if layout::is_reserved(root) || ["/usr", "/etc", "/var"].iter().any(|system| root == Path::new(system)) {
+        "is a system directory"
+    } else if root.starts_with(state::resolved(&state::home()?)) {
+        "is part of veilfs's own state"
+    } else {
+        return Ok(());
+    };
+    Err(Error::usage(format!("refusing {} as the project: it {what}; go to a project, or give --project", shown(root))))
+}
+
+fn plan(project: &Project, places: &Places, spec: Spec) -> Result<(Plan, Openings, PathBuf)> {
+    let Spec { role, profile, hosts, directory, .. } = spec;
+    let policy = &project.policy.sandbox;
+    let kernel = Kernel::check(&policy.optional, hosts.is_some())?;
+    let (base, profiles, user) = (Base::load()?, policy.profiles(false)?, home::user_name());
+    let private_home = home::prepare(&project.state, &spec.home, places, &user)?;
+    let layout = Layout::of(Contents {
+        project,
+        places,
+        base: &base,
+        profile,
+        profiles: profiles.values().collect(),
+        private_home: &private_home,
+        files: home::account_files(&user, &places.home),
+        role,
+    })?;
+
+    let named: Vec<_> = policy.env.iter().chain(&profile.env).collect();
+    let proxy = hosts.as_deref().map(net::environment).unwrap_or_default();
+    let (mut variables, passed) = environment::build(&base.env, &named, proxy, &user);
+    variables.extend([("HOME".into(), places.home.clone().into()), ("PWD".into(), directory.clone().into())]);
+    variables.extend(spec.variables);
+
+    let rules = if role == Role::Task { None } else { Rules::new(project, &profile.commands) };
+    let landlock = kernel.landlock;
+    let commands = rules.as_ref().map(Rules::summary);
+    let openings = Openings { paths: layout.open.clone(), variables: passed, commands, kernel };
+    let plan = Plan {
+        mounts: layout.into_mounts(),
+        command: spec.command,
+        environment: variables.into_iter().collect(),
+        directory: directory.into(),
+        own_network: hosts.is_some(),
+        landlock,
+        role,
+        rules,
+    };
+    Ok((plan, openings, private_home))
+}
+
+fn receive(init: &Channel) -> Result<(Report, Vec<OwnedFd>)> {
+    match init.receive().map_err(|_| Error::failure("the sandbox's first process ended unexpectedly"))? {
+        (Report::Failed(message), _) => Err(Error::failure(message)),
+        report => Ok(report),
+    }
+}
+
+/// Waits for the next report of the start-up, and returns the descriptors that come with it.
+fn expect<const N: usize>(init: &Channel) -> Result<[OwnedFd; N]> {
+    receive(init)?.1.try_into().map_err(|_| Error::failure("the sandbox answered out of turn"))
+}

@@ -1,0 +1,21 @@
+//! The part of a sandbox that runs outside it, with the user's full access.
+//!
+//! [`launch`] starts and ends one sandbox, for an agent or for a task. It gets the list of mounts from [`layout`], the
+//! variables from [`environment`] and the private home from [`home`]. [`run`] adds what only an agent needs: its
+//! profile, its login files, and the summaries at the start and the end. While the command runs, [`control`] answers
+//! the requests that come from inside.
+
+mod control;
+mod environment;
+mod home;
+mod hooks;
+mod kernel;
+mod launch;
+mod layout;
+mod login;
+mod places;
+mod run;
+
+pub(crate) use launch::{Sandbox, Spec};
+pub(crate) use places::Places;
+pub(crate) use run::{Run, run};

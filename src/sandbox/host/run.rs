@@ -1,0 +1,163 @@
+//! Runs an agent in a sandbox for `veilfs run`.
+//!
+//! This chooses the agent's profile, starts the sandbox and prints what it protects. It then looks after the agent
+//! until that ends, and prints what was attempted and what awaits review.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+
+use super::control::Tasks;
+use super::hooks::Hooks;
+use super::launch::Openings;
+use super::login::Logins;
+use super::{Places, Sandbox, Spec};
+use crate::error::{Error, Result};
+use crate::policy::network::Host;
+use crate::policy::sandbox::{Name, Profile};
+use crate::project::Project;
+use crate::role::Role;
+use crate::sandbox::job;
+use crate::secret::Secret;
+use crate::text::{count, shown};
+
+pub(crate) struct Run<'a> {
+    pub agent: Option<&'a str>,
+    pub command: Vec<OsString>,
+    pub quiet: bool,
+    /// Values that the view masks in addition to those that it finds itself.
+    pub known: Vec<Secret>,
+    pub tasks: Tasks<'a>,
+}
+
+pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
+    let places = Places::new(&project.root)?;
+    let (name, profile) =
+        choose(project.policy.sandbox.profiles(project.policy.commands.is_set())?, run.agent, &run.command)?.unzip();
+    let profile = profile.unwrap_or_default();
+    let hosts = project.policy.network.hosts().map(|hosts| [hosts, &profile.hosts].concat());
+    let here = std::env::current_dir().ok().filter(|dir| dir.starts_with(&project.root));
+    let spec = Spec {
+        role: Role::Agent,
+        home: name.as_ref().map_or_else(|| "default".into(), |name| format!("agent-{}", name.0)),
+        profile: &profile,
+        hosts: hosts.clone(),
+        command: run.command,
+        directory: here.unwrap_or_else(|| project.root.clone()),
+        variables: Vec::new(),
+    };
+    let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+    let sandbox = Sandbox::prepare(project, &places, spec, standard)?;
+    if !run.known.is_empty() {
+        sandbox.session.masker().known.learn(run.known);
+    }
+    let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
+    let hooks = Hooks::survey(&profile, &places);
+    if !run.quiet {
+        tracing::info!("{}", sandbox.session.summary());
+        tracing::info!("{}", limits(&sandbox.openings, name.as_ref(), hosts.as_deref()));
+        if let Some(shared) = shared(&sandbox.openings, &logins, &places) {
+            tracing::info!("shared from the host: {shared}");
+        }
+    }
+
+    let was_in_foreground = job::in_foreground();
+    let mut masked = 0;
+    let status = supervise(&sandbox, &project.root, run.tasks, &mut masked);
+    if was_in_foreground {
+        job::reclaim_terminal();
+    }
+    logins.finish();
+    let id = sandbox.session.log().run().to_owned();
+    let outcome = sandbox.finish();
+    for path in Hooks::survey(&profile, &places).changed_since(&hooks) {
+        tracing::warn!("{} changed, and can run commands when the agent starts without veilfs; check it", shown(path));
+    }
+    if !run.quiet {
+        let details =
+            if outcome.counts.total() > 0 { format!("; see `veilfs audit --run {id}`") } else { String::new() };
+        tracing::info!("attempts: {}{details}", outcome.counts);
+        if masked > 0 {
+            tracing::info!("{} masked in the output of tasks; see `veilfs audit`", count(masked as usize, "secret"));
+        }
+    }
+    if outcome.pending > 0 {
+        tracing::info!("{} awaiting `veilfs review`", count(outcome.pending, "item"));
+    }
+    status
+}
+
+/// Returns the profile that `--agent` names, or else the one that has the same name as the command.
+fn choose(
+    mut profiles: BTreeMap<Name, Profile>,
+    agent: Option<&str>,
+    command: &[OsString],
+) -> Result<Option<(Name, Profile)>> {
+    let program = command.first().and_then(|program| Path::new(program).file_name()?.to_str());
+    let found = agent.or(program).and_then(|name| profiles.remove_entry(&Name(name.into())));
+    match agent {
+        Some(agent) if found.is_none() && agent != "none" => {
+            let names: Vec<_> = profiles.into_keys().map(|name| name.0).collect();
+            Err(Error::usage(format!("there is no profile `{}`; choose {} or none", shown(agent), names.join(", "))))
+        }
+        _ => Ok(found),
+    }
+}
+
+/// Starts the command, and passes on signals and answers requests until it ends. `masked` is set to the number of
+/// secrets that were masked in the output of tasks.
+fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks, masked: &mut u64) -> Result<ExitStatus> {
+    let (mut signals, asked_to_stop) = job::catch_signals(None)?;
+    let catching = signals.handle();
+    sandbox.start()?;
+    std::thread::scope(|scope| {
+        scope.spawn(|| signals.forever().for_each(|signal| sandbox.signal(signal)));
+        scope.spawn(|| *masked = sandbox.answer(root, Some(tasks)));
+        let status = loop {
+            match sandbox.wait() {
+                // The host stops only after the command has, because the command may need the view while it prepares to
+                // stop.
+                Ok(status) if status.stopped_signal().is_some() => job::stop_like(status, &asked_to_stop),
+                ended => break ended,
+            }
+        };
+        catching.close();
+        sandbox.stop_answering();
+        status
+    })
+}
+
+/// Words the line of the summary that says how the agent is confined.
+fn limits(openings: &Openings, name: Option<&Name>, hosts: Option<&[Host]>) -> String {
+    let whose = name.map_or_else(String::new, |name| format!(" for {}", name.0));
+    let network = match hosts {
+        None => "the whole network is open".into(),
+        Some(hosts) => {
+            listed("network limited to", hosts.iter().map(Host::to_string)).unwrap_or_else(|| "no network".into())
+        }
+    };
+    let commands = openings.commands.as_deref().unwrap_or("any command may run");
+    let sockets = if openings.kernel.sockets_open { "; the host's abstract sockets are open" } else { "" };
+    let landlock = if openings.kernel.landlock { "" } else { "; no Landlock" };
+    format!("private home, environment and processes{whose}; {network}; {commands}{sockets}{landlock}")
+}
+
+/// Words the line of the summary that lists what is shared from the host, if anything is.
+fn shared(openings: &Openings, logins: &Logins, places: &Places) -> Option<String> {
+    let short = |path: &Path| {
+        path.strip_prefix(&places.real_home).map_or_else(|_| shown(path), |rest| format!("~/{}", shown(rest)))
+    };
+    let paths = |writable| openings.paths.iter().filter(move |(_, its)| *its == writable).map(|(path, _)| short(path));
+    let lists = [
+        listed("write", paths(true).chain(logins.paths().map(short))),
+        listed("read", paths(false)),
+        listed("variables", openings.variables.iter().map(shown)),
+    ];
+    lists.into_iter().flatten().reduce(|all, list| format!("{all}; {list}"))
+}
+
+fn listed(label: &str, items: impl Iterator<Item = String>) -> Option<String> {
+    items.reduce(|all, item| format!("{all}, {item}")).map(|all| format!("{label} {all}"))
+}

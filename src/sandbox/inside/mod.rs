@@ -1,0 +1,14 @@
+//! The part of a sandbox that runs in its namespaces.
+//!
+//! [`namespaces`] is the namespace process, which forks [`init`]. Init builds the root directory with [`root`] and
+//! gives up its privileges with [`confine`] before it starts the command. [`client`] runs later, in each
+//! `veilfs explain` or `veilfs task` that the command starts.
+
+mod client;
+mod confine;
+mod init;
+mod namespaces;
+mod root;
+
+pub(crate) use client::{ask_explain, ask_for_task, is_inside};
+pub(crate) use namespaces::main as stage;
