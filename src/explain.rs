@@ -8,8 +8,9 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 use serde::Serialize;
 
-use crate::backing::{Io, present};
-use crate::mask::{Masker, Masking, Subject, is_git_path};
+use crate::backing::present;
+use crate::fault::{Answer, Wait};
+use crate::mask::{FileMask, Masker, OpenFile, is_git_path};
 use crate::policy::Policy;
 use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Rule};
@@ -77,7 +78,7 @@ pub(crate) fn explain(masker: &Masker, policy: &Policy, path: &Path, reader: Rea
         }
         Cover::Visible if !masker.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
         Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| masked_by(masker, path)) {
-            Some(Err(errno)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {errno}.")),
+            Some(Err(fault)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {fault}.")),
             Some(Ok(found)) if !found.is_empty() => {
                 spans = found;
                 ("masked", "Each secret reads as a placeholder. Leave one intact in this file, and saving keeps the real value.".into())
@@ -98,15 +99,12 @@ pub(crate) fn explain(masker: &Masker, policy: &Policy, path: &Path, reader: Rea
     }
 }
 
-fn masked_by(masker: &Masker, path: &Path) -> Io<BTreeMap<String, usize>> {
-    let file = masker.tree().file(path, OFlags::RDONLY)?;
-    let mut masking = Masking::default();
-    masking.refresh(
-        &Subject { masker, path, file: &file, scanned: true, patient: true },
-        &crate::backing::Stat::of(&file)?,
-    )?;
+fn masked_by(masker: &Masker, path: &Path) -> Answer<BTreeMap<String, usize>> {
+    let fd = &masker.tree().file(path, OFlags::RDONLY)?;
+    let (file, mut mask) = (OpenFile { masker, path, fd, scanned: true, wait: Wait::AsNeeded }, FileMask::default());
+    mask.refresh(&file, &file.stat()?)?;
     let mut rules = BTreeMap::new();
-    masking.spans().iter().for_each(|span| *rules.entry(shown(&*span.rule)).or_default() += 1);
+    mask.spans().iter().for_each(|span| *rules.entry(shown(&*span.rule)).or_default() += 1);
     Ok(rules)
 }
 

@@ -7,6 +7,7 @@ mod cli;
 mod detect;
 mod error;
 mod explain;
+mod fault;
 mod fuse;
 mod git;
 mod mask;
@@ -30,7 +31,9 @@ mod text;
 mod verify;
 mod view;
 
+pub use audit::Counts;
 #[doc(hidden)]
 pub use cli::main as cli_main;
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use mount::{Mount, MountOptions};
+pub use session::Outcome;

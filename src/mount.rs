@@ -96,7 +96,8 @@ impl Mount {
         self.finish().map(drop)
     }
 
-    pub(crate) fn finish(&self) -> Result<Outcome> {
+    /// As [`Self::unmount`], and tells what happened in the view. Every later call gives the same outcome.
+    pub fn finish(&self) -> Result<Outcome> {
         let mut outcome = self.outcome.lock();
         let mut detached = Ok(());
         if outcome.is_none() && !*self.ended.0.lock() {

@@ -22,7 +22,7 @@ impl Project {
         let root = Self::root(dir)?;
         let state = State::of(&root)?;
         let audit_log = state::resolved(audit_log.unwrap_or(&state.audit_log()));
-        let mut policy = Policy::load(&root, policy_file, &state)?;
+        let mut policy = Policy::load(&root, policy_file, &state).map_err(Error::in_policy)?;
         if let Ok(inside) = audit_log.strip_prefix(&root) {
             policy.paths.hide_own(inside, "*", "the audit log")?;
         }

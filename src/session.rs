@@ -29,8 +29,11 @@ pub(crate) struct Options {
     pub role: Role,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Outcome {
+/// What happened while a view was served.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The attempts that went to the audit log.
     pub counts: Counts,
     /// How many items await `veilfs review`.
     pub pending: usize,
@@ -101,7 +104,7 @@ impl Session {
         limit.current = limit.maximum;
         let _ = setrlimit(Resource::Nofile, limit);
         fuse::serve(self.view.clone(), channel, ended)?;
-        for (name, work) in [("watch", View::keep_watching as fn(&View)), ("settle", View::keep_settling)] {
+        for (name, work) in [("watch", View::keep_watching as fn(&View)), ("own-secrets", View::keep_recording)] {
             let view = self.view.clone();
             std::thread::Builder::new()
                 .name(name.into())

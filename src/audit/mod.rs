@@ -84,7 +84,8 @@ impl<'a> Event<'a> {
 
 /// Attempts by action, repeats included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub(crate) struct Counts {
+#[non_exhaustive]
+pub struct Counts {
     pub hidden: u64,
     pub emptied: u64,
     pub redacted: u64,

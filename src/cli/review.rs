@@ -56,7 +56,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
 
     if flags.iter().any(|(_, words)| !words.is_empty()) {
         for (item, decision) in chosen(&items, &flags)? {
-            print(item.settle(&project, &masker, decision)?)?;
+            print(item.decide(&project, &masker, decision)?)?;
         }
         if args.prune.iter().any(|word| word == "all") {
             print(format!(
@@ -135,7 +135,7 @@ fn ask(project: &Project, masker: &Arc<Masker>, items: &[Item]) -> Result<()> {
                 break;
             }
             if let Some(&decision) = item.decisions.iter().find(|decision| decision.name().starts_with(&answer)) {
-                print(item.settle(project, masker, decision)?)?;
+                print(item.decide(project, masker, decision)?)?;
                 break;
             }
         }

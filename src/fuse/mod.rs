@@ -1,9 +1,10 @@
 //! Serves a view through FUSE. This is the only module that knows fuser, and it only translates.
 
-mod echo;
 pub(crate) mod mountpoint;
 mod notify;
 mod ops;
+mod replay;
+mod serve;
 mod translate;
 mod waits;
 
@@ -27,9 +28,9 @@ pub(crate) enum Channel<'a> {
 
 /// Serves `view` on threads of its own, and calls `ended` when the kernel has closed the connection.
 pub(crate) fn serve(view: Arc<View>, channel: Channel, ended: impl FnOnce() + Send + 'static) -> Result<()> {
-    let echoes = Arc::new(echo::Echoes::default());
+    let replays = Arc::new(replay::Replays::default());
     let notifier = Arc::new(std::sync::OnceLock::new());
-    let filesystem = ops::Adapter::new(view.clone(), echoes.clone(), notifier.clone());
+    let filesystem = ops::Adapter::new(view.clone(), replays.clone(), notifier.clone());
     let mut config = Config::default();
     config.n_threads = Some(threads());
     let (session, reach) = match channel {
@@ -51,8 +52,8 @@ pub(crate) fn serve(view: Arc<View>, channel: Channel, ended: impl FnOnce() + Se
     };
     let _ = notifier.set(session.notifier());
     let fail = || format!("cannot start the threads that serve {}", shown(&reach));
-    let echo_queue = echoes.start(reach.clone()).context(fail)?;
-    view.set_cache(notify::start(session.notifier(), echo_queue).context(fail)?);
+    let replay_queue = replays.start(reach.clone()).context(fail)?;
+    view.set_cache(notify::start(session.notifier(), replay_queue).context(fail)?);
     let run = move || {
         // The kernel has applied the caller's umask already. The threads that serve requests inherit this one's.
         if nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS).is_ok() {
@@ -64,7 +65,7 @@ pub(crate) fn serve(view: Arc<View>, channel: Channel, ended: impl FnOnce() + Se
         ended();
     };
     std::thread::Builder::new().name("fuse".into()).spawn(run).context(fail)?;
-    echoes.warm_up(reach.clone()).context(fail)
+    replays.warm_up(reach.clone()).context(fail)
 }
 
 /// Each further thread costs cache misses. Slow requests get a thread of their own.

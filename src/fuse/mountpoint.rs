@@ -1,6 +1,6 @@
 //! Mount points: checking one, finding the views that are mounted, and unmounting.
 
-use std::io::ErrorKind;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::text::{mount_table_path, shown};
 
 const INSTALL_FUSE: &str = "install it with `sudo apt-get install fuse3` or your system's equivalent";
@@ -54,7 +54,8 @@ fn is_stale(at: &Path) -> bool {
 /// Checks that the view of `project` can be mounted at `given`, clears a stale view there, and returns the real path.
 pub(crate) fn prepare(given: &Path, project: &Path) -> Result<PathBuf> {
     let at = crate::state::resolved(given);
-    let refuse = |why: String| Err(Error::usage(format!("cannot mount at {}: {why}", shown(given))));
+    let refuse =
+        |why: String| Err(Error::new(ErrorKind::MountPoint, format!("cannot mount at {}: {why}", shown(given))));
     if at.starts_with(project) {
         return refuse("it is inside the project; choose a directory outside it".into());
     }
@@ -79,7 +80,7 @@ pub(crate) fn prepare(given: &Path, project: &Path) -> Result<PathBuf> {
         Ok(true) => {
             return refuse("it is busy: the view would cover the files in it; choose an empty directory".into());
         }
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {
+        Err(cause) if cause.kind() == NotFound => {
             return refuse("it does not exist; create it with mkdir".into());
         }
         Err(cause) => return refuse(cause.to_string()),
@@ -91,12 +92,12 @@ pub(crate) fn prepare(given: &Path, project: &Path) -> Result<PathBuf> {
 fn check_device() -> Result<()> {
     let fix = match std::fs::File::options().read(true).write(true).open("/dev/fuse") {
         Ok(_) => return Ok(()),
-        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+        Err(cause) if cause.kind() == PermissionDenied => {
             format!("{cause}; it should have mode 0666, and a container needs `--device /dev/fuse`")
         }
         Err(cause) => format!("{cause}; run `sudo modprobe fuse`, or start the container with `--device /dev/fuse`"),
     };
-    Err(Error::failure(format!("cannot open /dev/fuse: {fix}")))
+    Err(Error::new(ErrorKind::Machine, format!("cannot open /dev/fuse: {fix}")))
 }
 
 pub(super) fn explain_failure(at: &Path, cause: &std::io::Error) -> Error {
@@ -108,7 +109,7 @@ pub(super) fn explain_failure(at: &Path, cause: &std::io::Error) -> Error {
     } else {
         format!("{text}; `veilfs doctor` tells what this machine lacks")
     };
-    Error::failure(format!("cannot mount at {}: {why}", shown(at)))
+    Error::new(ErrorKind::Machine, format!("cannot mount at {}: {why}", shown(at)))
 }
 
 /// Unmounts the view at `given`. With `lazy`, it goes from the tree even while it is in use.
@@ -118,7 +119,7 @@ pub(crate) fn unmount(given: &Path, lazy: bool) -> Result<PathBuf> {
         return Err(Error::failure(format!("no view is mounted at {}", shown(given))));
     }
     let (lazy, began) = (lazy || is_stale(&at), Instant::now());
-    let _ = rustix::fs::getxattr(&at, super::echo::UNMOUNTING, &mut [0u8; 0][..]);
+    let _ = rustix::fs::getxattr(&at, super::replay::UNMOUNTING, &mut [0u8; 0][..]);
     while !detach(&at, lazy)? {
         if began.elapsed() > BUSY_GRACE {
             return Err(Error::failure(format!("{} is in use; end what works in it, or pass --lazy", shown(given))));

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use fuser::{INodeNo, Notifier};
 use rustc_hash::FxHashSet;
 
-use crate::view::{Cache, Echo, Notice};
+use crate::view::{Cache, NodeId, Notice, Replay};
 
 /// A reply that was worked out before a change can reach the kernel after its notice, so names are expired once more.
 const AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -20,13 +20,13 @@ pub(super) struct Kernel {
 }
 
 impl Cache for Kernel {
-    fn drop_attrs(&self, node: u64) {
+    fn drop_attrs(&self, node: NodeId) {
         // A negative offset leaves the pages, and so takes no lock that could be held.
-        let _ = self.notifier.inval_inode(INodeNo(node), -1, 0);
+        let _ = self.notifier.inval_inode(INodeNo(node.0), -1, 0);
     }
 
-    fn fill(&self, node: u64, content: &[u8]) -> bool {
-        self.notifier.store(INodeNo(node), 0, content).is_ok()
+    fn fill(&self, node: NodeId, content: &[u8]) -> bool {
+        self.notifier.store(INodeNo(node.0), 0, content).is_ok()
     }
 
     fn notify(&self, notice: Notice) {
@@ -34,14 +34,14 @@ impl Cache for Kernel {
     }
 }
 
-pub(super) fn start(notifier: Notifier, echoes: SyncSender<Echo>) -> std::io::Result<Kernel> {
+pub(super) fn start(notifier: Notifier, replays: SyncSender<Replay>) -> std::io::Result<Kernel> {
     let (queue, notices) = channel();
     let kernel = Kernel { notifier: notifier.clone(), queue };
-    std::thread::Builder::new().name("notify".into()).spawn(move || run(&notifier, &notices, &echoes))?;
+    std::thread::Builder::new().name("notify".into()).spawn(move || run(&notifier, &notices, &replays))?;
     Ok(kernel)
 }
 
-fn run(notifier: &Notifier, notices: &Receiver<Notice>, echoes: &SyncSender<Echo>) {
+fn run(notifier: &Notifier, notices: &Receiver<Notice>, replays: &SyncSender<Replay>) {
     let mut again = FxHashSet::default();
     let mut due = Instant::now();
     loop {
@@ -61,7 +61,7 @@ fn run(notifier: &Notifier, notices: &Receiver<Notice>, echoes: &SyncSender<Echo
                 dirs.into_iter().for_each(|dir| send(notifier, &Notice::Content(dir)));
             }
             // Past the queue's length, watchers miss events, as they do when their own queue overflows.
-            Ok(Notice::Echo(echo)) => drop(echoes.try_send(echo)),
+            Ok(Notice::Replay(replay)) => drop(replays.try_send(replay)),
             Ok(notice) => {
                 send(notifier, &notice);
                 if let Notice::Name { parent, name } = notice {
@@ -76,18 +76,18 @@ fn run(notifier: &Notifier, notices: &Receiver<Notice>, echoes: &SyncSender<Echo
 /// A failure means that the kernel had nothing cached.
 fn send(notifier: &Notifier, notice: &Notice) {
     let _ = match notice {
-        Notice::Attrs(node) => notifier.inval_inode(INodeNo(*node), -1, 0),
-        Notice::Content(node) => notifier.inval_inode(INodeNo(*node), 0, 0),
+        Notice::Attrs(node) => notifier.inval_inode(INodeNo(node.0), -1, 0),
+        Notice::Content(node) => notifier.inval_inode(INodeNo(node.0), 0, 0),
         // Expiring, where the kernel can, spares a current directory that is still there.
-        Notice::Name { parent, name } => match notifier.expire_entry(INodeNo(*parent), name) {
-            Err(cause) if cause.raw_os_error() == Some(libc::ENOTSUP) => notifier.inval_entry(INodeNo(*parent), name),
+        Notice::Name { parent, name } => match notifier.expire_entry(INodeNo(parent.0), name) {
+            Err(cause) if cause.raw_os_error() == Some(libc::ENOTSUP) => notifier.inval_entry(INodeNo(parent.0), name),
             expired => expired,
         },
         // This also tells those who watch the file itself. It zeroes the link count, which may be untrue.
         Notice::Gone { parent, name, node } => {
-            let _ = notifier.delete(INodeNo(*parent), INodeNo(*node), name);
-            notifier.inval_inode(INodeNo(*node), -1, 0)
+            let _ = notifier.delete(INodeNo(parent.0), INodeNo(node.0), name);
+            notifier.inval_inode(INodeNo(node.0), -1, 0)
         }
-        Notice::Echo(_) => Ok(()),
+        Notice::Replay(_) => Ok(()),
     };
 }

@@ -14,12 +14,13 @@ use fuser::{
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags, SeekFrom, XattrFlags};
 
-use super::echo::{Echoes, STAND_IN, UNMOUNTING};
-use super::translate::{self, errno, reply_attr, reply_empty, reply_entry, reply_lookup, reply_xattr};
-use super::waits::Waits;
-use crate::backing::{Errno, Io};
-use crate::mask::SLOW;
-use crate::view::{Attr, Caller, Changes, Happened, Lock, LockKind, Lookup, New, Opened, View};
+use super::replay::{Replays, STAND_IN, UNMOUNTING};
+use super::serve::{aside, failed, serve};
+use super::translate::{self, reply_attr, reply_empty, reply_entry, reply_lookup, reply_xattr, set_ids};
+use super::waits::{Waits, is_taken};
+use crate::backing::Errno;
+use crate::fault::{Answer, Fault, Wait};
+use crate::view::{self, Attr, Caller, Changes, HandleId, Happened, Lock, LockKind, New, NodeId, Opened, View};
 
 const MAX_WRITE: u32 = 1 << 20;
 
@@ -29,40 +30,11 @@ thread_local! {
 
 pub(super) struct Adapter {
     view: Arc<View>,
-    echoes: Arc<Echoes>,
+    replays: Arc<Replays>,
     notifier: Arc<OnceLock<Notifier>>,
     waits: Waits,
     /// The kernel keeps cached pages right across direct writes (Linux 6.6).
     direct_writes: bool,
-}
-
-/// Makes a call that may turn out slow: at once if it is quick, or else on a thread of its own with owned arguments,
-/// so that it keeps no other request waiting.
-macro_rules! attempt {
-    ($self:ident, $req:ident, [$($borrowed:ident),*], |$view:ident, $caller:ident| $call:expr, $answer:expr) => {{
-        let ($view, $caller) = (&$self.view, &caller($req));
-        match $call {
-            Err(SLOW) => {
-                let ($view, patient) = ($self.view.clone(), Caller { patient: true, ..*$caller });
-                $(let $borrowed = $borrowed.to_owned();)*
-                aside(move || {
-                    let $caller = &patient;
-                    $(let $borrowed = &*$borrowed;)*
-                    $answer($call)
-                });
-            }
-            result => $answer(result),
-        }
-    }};
-}
-
-/// If no thread can be had, dropping the reply answers `EIO`.
-fn aside(work: impl FnOnce() + Send + 'static) {
-    let _ = std::thread::Builder::new().name("slow".into()).spawn(work);
-}
-
-fn caller(req: &Request) -> Caller {
-    Caller { pid: req.pid(), uid: req.uid().unwrap_or(u32::MAX), gid: req.gid().unwrap_or(u32::MAX), patient: false }
 }
 
 fn open_flags(flags: i32) -> OFlags {
@@ -80,51 +52,61 @@ fn fopen_flags(opened: &Opened, flags: OFlags, direct_writes: bool) -> FopenFlag
 }
 
 impl Adapter {
-    pub fn new(view: Arc<View>, echoes: Arc<Echoes>, notifier: Arc<OnceLock<Notifier>>) -> Self {
-        Self { view, echoes, notifier, waits: Waits::default(), direct_writes: false }
+    pub fn new(view: Arc<View>, replays: Arc<Replays>, notifier: Arc<OnceLock<Notifier>>) -> Self {
+        Self { view, replays, notifier, waits: Waits::default(), direct_writes: false }
     }
 
-    /// Whether the request is an echo, which must change nothing.
-    fn is_echo(&self, req: &Request) -> bool {
-        self.echoes.is_own(req.pid())
+    /// Whether the request is part of a replay, and so must change nothing.
+    fn is_replay(&self, req: &Request) -> bool {
+        self.replays.is_own(req.pid())
     }
 
     fn make(&self, req: &Request, parent: INodeNo, name: &OsStr, new: New, reply: ReplyEntry) {
-        let existing = |found| if let Lookup::Found(attr) = found { Ok(attr) } else { Err(Errno::NOENT) };
-        let made: Io<Attr> = match self.is_echo(req) {
-            true => self.view.peek(parent.0, name).and_then(existing),
-            false => self.view.make(&caller(req), parent.0, name, new),
-        };
-        reply_entry(reply, made);
+        let (dir, is_replay) = (NodeId(parent.0), self.is_replay(req));
+        serve! { self, req, reply, "create", dir, Some(name), [name], |view, caller| match is_replay {
+            true => replayed_entry(view, caller, dir, name),
+            false => view.make(caller, dir, name, &new),
+        }, reply_entry }
     }
 
-    /// An echoed removal succeeds only while the name is really absent.
-    fn echo_removal(&self, parent: INodeNo, name: &OsStr) -> Io<()> {
-        match self.view.peek(parent.0, name)? {
-            Lookup::Absent(_) => Ok(()),
-            Lookup::Found(attr) => {
-                self.view.forget(attr.node, 1);
-                Err(Errno::BUSY)
-            }
+    fn remove(&self, req: &Request, parent: INodeNo, name: &OsStr, remove: Remove, reply: ReplyEmpty) {
+        let (dir, remove) = (NodeId(parent.0), if self.is_replay(req) { replayed_removal } else { remove });
+        serve! { self, req, reply, "remove", dir, Some(name), [name],
+            |view, caller| remove(view, caller, dir, name), reply_empty
         }
     }
 
+    /// Takes a lock at once if it is free, and otherwise waits for it on a thread of its own.
     fn set_lock(&self, req: &Request, node: INodeNo, handle: FileHandle, lock: Lock, sleep: bool, reply: ReplyEmpty) {
-        let first = self.view.lock(handle.0, lock);
-        if !matches!(first, Ok(true) | Err(Errno::AGAIN)) {
-            return reply_empty(reply, first.map(drop));
-        }
-        let (view, waits, notifier, request) =
-            (self.view.clone(), self.waits.clone(), self.notifier.clone(), req.request_id().0);
-        waits.begin(request);
-        aside(move || {
-            let result = waits.finish(request, sleep, || view.lock(handle.0, lock));
-            if let (Ok(true), Some(notifier)) = (result, notifier.get()) {
-                let _ = notifier.inval_inode(node, 0, 0);
-            }
-            reply_empty(reply, result.map(drop));
-        });
+        let (id, handle, request) = (NodeId(node.0), HandleId(handle.0), req.request_id().0);
+        let (waits, notifier) = (self.waits.clone(), self.notifier.clone());
+        serve! { self, req, reply, "lock", id, None, [], |view, caller| match caller.wait {
+            Wait::Briefly => match view.lock(handle, lock) {
+                result if is_taken(&result) || matches!(result, Ok(true)) => {
+                    waits.begin(request);
+                    Err(Fault::WouldBlock)
+                }
+                result => result.map(drop),
+            },
+            Wait::AsNeeded => waits.finish(request, sleep, || view.lock(handle, lock)).map(|changed_outside| {
+                let _ = notifier.get().filter(|_| changed_outside).map(|kernel| kernel.inval_inode(node, 0, 0));
+            }),
+        }, reply_empty }
     }
+}
+
+type Remove = fn(&View, &Caller, NodeId, &OsStr) -> Answer<()>;
+
+/// The entry that a replay looks up or pretends to create.
+fn replayed_entry(view: &View, caller: &Caller, dir: NodeId, name: &OsStr) -> Answer<Attr> {
+    view.peek(caller, dir, name)?.ok_or_else(|| Fault::new(Errno::NOENT, "it has gone before its change was replayed"))
+}
+
+/// A replayed removal succeeds only while the name is really absent.
+fn replayed_removal(view: &View, caller: &Caller, dir: NodeId, name: &OsStr) -> Answer<()> {
+    let Some(found) = view.peek(caller, dir, name)? else { return Ok(()) };
+    view.forget(found.node, 1);
+    Err(Fault::new(Errno::BUSY, "it has come back before its removal was replayed"))
 }
 
 impl Filesystem for Adapter {
@@ -144,7 +126,7 @@ impl Filesystem for Adapter {
     }
 
     fn destroy(&self) {
-        self.echoes.ended.store(true, std::sync::atomic::Ordering::Release);
+        self.replays.ended.store(true, std::sync::atomic::Ordering::Release);
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), fuser::Errno> {
@@ -153,26 +135,32 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        if !self.is_echo(req) {
-            return reply_lookup(reply, self.view.lookup(&caller(req), parent.0, name));
+        let dir = NodeId(parent.0);
+        if !self.is_replay(req) {
+            return serve! { self, req, reply, "lookup", dir, Some(name), [name],
+                |view, caller| view.lookup(caller, dir, name), reply_lookup
+            };
         }
-        match self.echoes.about(parent.0, name) {
+        match self.replays.about(dir, name) {
             Some((Happened::Created, _)) => reply.error(fuser::Errno::ENOENT),
             Some((Happened::Removed, kind)) => {
                 let is_dir = kind == FileType::Directory;
                 let kind = if is_dir { fuser::FileType::Directory } else { fuser::FileType::RegularFile };
                 reply.entry(&Duration::ZERO, &translate::blank(STAND_IN - u64::from(is_dir), kind), Generation(0));
             }
-            _ => reply_lookup(reply, self.view.peek(parent.0, name)),
+            _ => serve! { self, req, reply, "lookup", dir, Some(name), [name],
+                |view, caller| replayed_entry(view, caller, dir, name), reply_entry
+            },
         }
     }
 
     fn forget(&self, _: &Request, node: INodeNo, count: u64) {
-        self.view.forget(node.0, count);
+        self.view.forget(NodeId(node.0), count);
     }
 
-    fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply_attr(reply, self.view.attributes(node.0));
+    fn getattr(&self, req: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let id = NodeId(node.0);
+        serve! { self, req, reply, "stat", id, None, [], |view, caller| view.attributes(caller, id), reply_attr }
     }
 
     fn setattr(
@@ -194,22 +182,20 @@ impl Filesystem for Adapter {
         kill_suid: bool,
         reply: ReplyAttr,
     ) {
-        if self.is_echo(req) {
-            return reply_attr(reply, self.view.attributes(node.0));
+        if self.is_replay(req) {
+            return self.getattr(req, node, handle, reply);
         }
-        let (atime, mtime, handle) =
-            (atime.map(translate::time), mtime.map(translate::time), handle.map(|handle| handle.0));
-        let changes = Changes { mode, uid, gid, size, atime, mtime, handle, kill_suid };
-        attempt!(self, req, [], |view, caller| view.set_attributes(caller, node.0, &changes), |result| reply_attr(
-            reply, result
-        ));
+        let (id, handle) = (NodeId(node.0), handle.map(|handle| HandleId(handle.0)));
+        let (atime, mtime) = (atime.map(translate::time), mtime.map(translate::time));
+        let changes = Changes { mode, uid, gid, size, atime, mtime, handle, set_ids: set_ids(kill_suid) };
+        serve! { self, req, reply, "setattr", id, None, [],
+            |view, caller| view.set_attributes(caller, id, &changes), reply_attr
+        }
     }
 
-    fn readlink(&self, _: &Request, node: INodeNo, reply: ReplyData) {
-        match self.view.read_link(node.0) {
-            Ok(target) => reply.data(&target),
-            Err(cause) => reply.error(errno(cause)),
-        }
+    fn readlink(&self, req: &Request, node: INodeNo, reply: ReplyData) {
+        let (id, answer) = (NodeId(node.0), |reply: ReplyData, target: Vec<u8>| reply.data(&target));
+        serve! { self, req, reply, "readlink", id, None, [], |view, caller| view.read_link(caller, id), answer }
     }
 
     fn mknod(
@@ -231,27 +217,15 @@ impl Filesystem for Adapter {
     }
 
     fn symlink(&self, req: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
-        self.make(req, parent, name, New::Symlink { target }, reply);
+        self.make(req, parent, name, New::Symlink { target: target.to_owned() }, reply);
     }
 
     fn unlink(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        if self.is_echo(req) {
-            return reply_empty(reply, self.echo_removal(parent, name));
-        }
-        attempt!(self, req, [name], |view, caller| view.unlink(caller, parent.0, name), |result| reply_empty(
-            reply, result
-        ));
+        self.remove(req, parent, name, View::unlink, reply);
     }
 
     fn rmdir(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply_empty(
-            reply,
-            if self.is_echo(req) {
-                self.echo_removal(parent, name)
-            } else {
-                self.view.remove_dir(&caller(req), parent.0, name)
-            },
-        );
+        self.remove(req, parent, name, View::remove_dir, reply);
     }
 
     fn rename(
@@ -265,33 +239,31 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        attempt!(
-            self,
-            req,
-            [name, new_name],
-            |view, caller| view.rename(caller, (parent.0, name), (to.0, new_name), flags),
-            |result| reply_empty(reply, result)
-        );
+        let (from, to, flags) =
+            (NodeId(parent.0), NodeId(to.0), rustix::fs::RenameFlags::from_bits_retain(flags.bits()));
+        serve! { self, req, reply, "rename", from, Some(name), [name, new_name],
+            |view, caller| view.rename(caller, (from, name), (to, new_name), flags), reply_empty
+        }
     }
 
     fn link(&self, req: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        attempt!(self, req, [name], |view, caller| view.link(caller, node.0, parent.0, name), |result| reply_entry(
-            reply, result
-        ));
+        let (id, dir) = (NodeId(node.0), NodeId(parent.0));
+        serve! { self, req, reply, "link", id, None, [name],
+            |view, caller| view.link(caller, id, dir, name), reply_entry
+        }
     }
 
     fn open(&self, req: &Request, node: INodeNo, flags: OpenFlags, kill_suid: bool, reply: ReplyOpen) {
-        if self.is_echo(req) {
+        if self.is_replay(req) {
             return reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH);
         }
-        let (flags, direct_writes) = (open_flags(flags.0), self.direct_writes);
-        attempt!(self, req, [], |view, caller| view.open(caller, node.0, flags, kill_suid), |result: Io<Opened>| {
-            match result {
-                Ok(opened) => reply.opened(FileHandle(opened.handle), fopen_flags(&opened, flags, direct_writes)),
-                Err(cause) => reply.error(errno(cause)),
-            }
-        });
+        let (id, flags, direct_writes) = (NodeId(node.0), open_flags(flags.0), self.direct_writes);
+        let answer = move |reply: ReplyOpen, opened: Opened| {
+            reply.opened(FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_writes))
+        };
+        serve! { self, req, reply, "open", id, None, [],
+            |view, caller| view.open(caller, id, flags, set_ids(kill_suid)), answer
+        }
     }
 
     fn create(
@@ -306,26 +278,20 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let flags = open_flags(flags);
-        match self.view.create(&caller(req), parent.0, name, mode, flags) {
-            Ok((attr, opened)) => {
-                let flags = fopen_flags(&opened, flags, self.direct_writes);
-                reply.created(
-                    &attr.ttl,
-                    &translate::attr(&attr),
-                    translate::generation(&attr),
-                    FileHandle(opened.handle),
-                    flags,
-                );
-            }
-            Err(cause) => reply.error(errno(cause)),
+        let (dir, flags, direct_writes) = (NodeId(parent.0), open_flags(flags), self.direct_writes);
+        let answer = move |reply: ReplyCreate, (attr, opened): (Attr, Opened)| {
+            let (handle, flags) = (FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_writes));
+            reply.created(&attr.ttl, &translate::attr(&attr), translate::generation(&attr), handle, flags);
+        };
+        serve! { self, req, reply, "create", dir, Some(name), [name],
+            |view, caller| view.create(caller, dir, name, mode, flags), answer
         }
     }
 
     fn read(
         &self,
         req: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -333,27 +299,18 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        // Returns the reply unsent if the read would be slow.
-        let read = move |view: &View, caller: &Caller, reply: ReplyData| {
-            READ_BUFFER.with_borrow_mut(|buffer| {
-                match view.read(caller, handle.0, offset..offset + u64::from(size), buffer) {
-                    Ok(bytes) => reply.data(bytes),
-                    Err(SLOW) => return Some(reply),
-                    Err(cause) => reply.error(errno(cause)),
-                }
-                None
-            })
+        let (id, handle) = (NodeId(node.0), HandleId(handle.0));
+        let read = move |view: &View, caller: &Caller| {
+            READ_BUFFER.with_borrow_mut(|buffer| view.read(caller, handle, offset..offset + u64::from(size), buffer))
         };
-        if let Some(reply) = read(&self.view, &caller(req), reply) {
-            let (view, patient) = (self.view.clone(), Caller { patient: true, ..caller(req) });
-            aside(move || drop(read(&view, &patient, reply)));
-        }
+        let answer = |reply: ReplyData, place| READ_BUFFER.with_borrow(|buffer| reply.data(&buffer[place]));
+        serve! { self, req, reply, "read", id, None, [], |view, caller| read(view, caller), answer }
     }
 
     fn write(
         &self,
         req: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         data: &[u8],
@@ -362,22 +319,18 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let append = open_flags(flags.0).contains(OFlags::APPEND) && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let kill_suid = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID);
-        attempt!(
-            self,
-            req,
-            [data],
-            |view, caller| view.write(caller, handle.0, offset, data, append, kill_suid),
-            |result: Io<usize>| match result {
-                Ok(count) => reply.written(count as u32),
-                Err(cause) => reply.error(errno(cause)),
-            }
-        );
+        let (id, handle) = (NodeId(node.0), HandleId(handle.0));
+        // A page that the kernel writes back belongs at its offset, however the file was opened.
+        let flags = if how.contains(WriteFlags::FUSE_WRITE_CACHE) { OFlags::empty() } else { open_flags(flags.0) };
+        let set_ids = set_ids(how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
+        let answer = |reply: ReplyWrite, count: usize| reply.written(count as u32);
+        serve! { self, req, reply, "write", id, None, [data],
+            |view, caller| view.write(caller, handle, (offset, data), flags, set_ids), answer
+        }
     }
 
     fn flush(&self, _: &Request, node: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        self.view.closed_by(node.0, owner.0);
+        self.view.closed_by(NodeId(node.0), view::LockOwner(owner.0));
         reply.ok();
     }
 
@@ -391,13 +344,16 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.view.release(handle.0);
+        self.view.release(HandleId(handle.0));
         reply.ok();
     }
 
-    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let view = self.view.clone();
-        aside(move || reply_empty(reply, view.sync(handle.0, data_only)));
+    fn fsync(&self, req: &Request, node: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let (id, handle) = (NodeId(node.0), HandleId(handle.0));
+        let sync = if data_only { rustix::fs::fdatasync } else { rustix::fs::fsync };
+        serve! { self, req, reply, "fsync", id, None, [],
+            |view, caller| caller.wait.allow_slow_work().and_then(|()| view.sync(handle, sync)), reply_empty
+        }
     }
 
     /// From now on the kernel opens directories with no request, and caches their listings.
@@ -405,45 +361,39 @@ impl Filesystem for Adapter {
         reply.error(fuser::Errno::ENOSYS);
     }
 
-    fn readdirplus(&self, _: &Request, dir: INodeNo, _: FileHandle, after: u64, mut reply: ReplyDirectoryPlus) {
-        let mut any = false;
-        let listed = self.view.list(dir.0, after, |name, position, attr| {
-            any = true;
-            !reply.add(
-                INodeNo(attr.node),
-                position,
-                name,
-                &attr.ttl,
-                &translate::attr(attr),
-                translate::generation(attr),
-            )
-        });
-        match listed {
-            Err(cause) if !any => reply.error(errno(cause)),
-            // The entries so far have been counted as looked up. The failure comes again with the next request.
-            _ => reply.ok(),
+    fn readdirplus(&self, req: &Request, dir: INodeNo, _: FileHandle, after: u64, mut reply: ReplyDirectoryPlus) {
+        let id = NodeId(dir.0);
+        let list = move |view: &View, caller: &Caller, reply: &mut ReplyDirectoryPlus| {
+            let mut any = false;
+            let listed = view.list(caller, id, after, |name, position, attr| {
+                any = true;
+                let (shown, generation) = (translate::attr(attr), translate::generation(attr));
+                !reply.add(shown.ino, position, name, &attr.ttl, &shown, generation)
+            });
+            // The entries so far have been counted as looked up. A failure comes again with the next request.
+            if any { Ok(()) } else { listed }
+        };
+        serve! { self, req, reply, "list", id, None, [],
+            |view, caller| list(view, caller, &mut reply), |reply: ReplyDirectoryPlus, ()| reply.ok()
         }
     }
 
-    fn fsyncdir(&self, _: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        let view = self.view.clone();
-        aside(move || reply_empty(reply, view.sync_dir(dir.0)));
+    fn fsyncdir(&self, req: &Request, dir: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let id = NodeId(dir.0);
+        serve! { self, req, reply, "fsync", id, None, [],
+            |view, caller| caller.wait.allow_slow_work().and_then(|()| view.sync_dir(id)), reply_empty
+        }
     }
 
-    fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.is_echo(req);
+    fn statfs(&self, req: &Request, node: INodeNo, reply: ReplyStatfs) {
+        // The replay thread asks this to learn whether the mount is this daemon's.
+        self.is_replay(req);
         match self.view.filesystem() {
-            Ok(fs) => reply.statfs(
-                fs.f_blocks,
-                fs.f_bfree,
-                fs.f_bavail,
-                fs.f_files,
-                fs.f_ffree,
-                fs.f_bsize as u32,
-                fs.f_namemax as u32,
-                fs.f_frsize as u32,
-            ),
-            Err(cause) => reply.error(errno(cause)),
+            Ok(fs) => {
+                let [block, name, fragment] = [fs.f_bsize, fs.f_namemax, fs.f_frsize].map(|size| size as u32);
+                reply.statfs(fs.f_blocks, fs.f_bfree, fs.f_bavail, fs.f_files, fs.f_ffree, block, name, fragment);
+            }
+            Err(fault) => reply.error(failed(&self.view, "statfs", NodeId(node.0), None, &fault)),
         }
     }
 
@@ -457,37 +407,36 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let flags = XattrFlags::from_bits_retain(flags as u32);
-        attempt!(
-            self,
-            req,
-            [name, value],
-            |view, caller| view.set_xattr(caller, node.0, name, Some((value, flags))),
-            |result| reply_empty(reply, result)
-        );
+        let (id, flags) = (NodeId(node.0), XattrFlags::from_bits_retain(flags as u32));
+        serve! { self, req, reply, "setxattr", id, None, [name, value],
+            |view, caller| view.set_xattr(caller, id, name, Some((value, flags))), reply_empty
+        }
     }
 
     fn removexattr(&self, req: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        attempt!(self, req, [name], |view, caller| view.set_xattr(caller, node.0, name, None), |result| reply_empty(
-            reply, result
-        ));
-    }
-
-    fn getxattr(&self, _: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        if name == UNMOUNTING {
-            self.echoes.keep_off();
+        let id = NodeId(node.0);
+        serve! { self, req, reply, "removexattr", id, None, [name],
+            |view, caller| view.set_xattr(caller, id, name, None), reply_empty
         }
-        reply_xattr(reply, room, self.view.xattr(node.0, name));
     }
 
-    fn listxattr(&self, _: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
-        reply_xattr(reply, room, self.view.xattr_names(node.0));
+    fn getxattr(&self, req: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        if name == UNMOUNTING {
+            self.replays.keep_off();
+        }
+        let (id, answer) = (NodeId(node.0), move |reply, bytes: Vec<u8>| reply_xattr(reply, room, &bytes));
+        serve! { self, req, reply, "getxattr", id, None, [name], |view, caller| view.xattr(caller, id, name), answer }
+    }
+
+    fn listxattr(&self, req: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
+        let (id, answer) = (NodeId(node.0), move |reply, bytes: Vec<u8>| reply_xattr(reply, room, &bytes));
+        serve! { self, req, reply, "listxattr", id, None, [], |view, caller| view.xattr_names(caller, id), answer }
     }
 
     fn getlk(
         &self,
         _: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         owner: LockOwner,
         first: u64,
@@ -496,10 +445,11 @@ impl Filesystem for Adapter {
         _pid: u32,
         reply: ReplyLock,
     ) {
-        match self.view.blocker(handle.0, Lock { kind: LockKind::Range { owner: owner.0, first, last }, mode }) {
+        let kind = LockKind::Range { owner: view::LockOwner(owner.0), first, last };
+        match self.view.blocker(HandleId(handle.0), Lock { kind, mode }) {
             Ok(Some(Lock { kind: LockKind::Range { first, last, .. }, mode })) => reply.locked(first, last, mode, 0),
             Ok(_) => reply.locked(first, last, libc::F_UNLCK, 0),
-            Err(cause) => reply.error(errno(cause)),
+            Err(fault) => reply.error(failed(&self.view, "lock", NodeId(node.0), None, &fault)),
         }
     }
 
@@ -516,14 +466,8 @@ impl Filesystem for Adapter {
         sleep: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(
-            req,
-            node,
-            handle,
-            Lock { kind: LockKind::Range { owner: owner.0, first, last }, mode },
-            sleep,
-            reply,
-        );
+        let kind = LockKind::Range { owner: view::LockOwner(owner.0), first, last };
+        self.set_lock(req, node, handle, Lock { kind, mode }, sleep, reply);
     }
 
     fn flock(
@@ -543,28 +487,25 @@ impl Filesystem for Adapter {
     fn fallocate(
         &self,
         req: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         length: u64,
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        let (id, handle) = (NodeId(node.0), HandleId(handle.0));
         let flags = FallocateFlags::from_bits_retain(mode as u32);
-        attempt!(
-            self,
-            req,
-            [],
-            |view, caller| view.allocate(caller, handle.0, flags, offset..offset + length),
-            |result| reply_empty(reply, result)
-        );
+        serve! { self, req, reply, "fallocate", id, None, [],
+            |view, caller| view.allocate(caller, handle, flags, offset..offset + length), reply_empty
+        }
     }
 
-    fn lseek(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+    fn lseek(&self, _: &Request, node: INodeNo, handle: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
         let to = if whence == libc::SEEK_HOLE { SeekFrom::Hole(offset as u64) } else { SeekFrom::Data(offset as u64) };
-        match self.view.seek(handle.0, to) {
+        match self.view.seek(HandleId(handle.0), to) {
             Ok(found) => reply.offset(found as i64),
-            Err(cause) => reply.error(errno(cause)),
+            Err(fault) => reply.error(failed(&self.view, "seek", NodeId(node.0), None, &fault)),
         }
     }
 }

@@ -5,11 +5,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use fuser::{FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyXattr, TimeOrNow};
 use rustix::fs::Timespec;
 
-use crate::backing::{Errno, Io};
-use crate::view::{Attr, Lookup, Time};
+use crate::view::{Attr, Lookup, SetIds, Time};
 
-pub(super) fn errno(errno: Errno) -> fuser::Errno {
-    fuser::Errno::from_i32(errno.raw_os_error())
+pub(super) fn set_ids(kill: bool) -> SetIds {
+    if kill { SetIds::Clear } else { SetIds::Keep }
 }
 
 fn system_time(time: Timespec) -> SystemTime {
@@ -33,7 +32,7 @@ pub(super) fn attr(attr: &Attr) -> FileAttr {
     use rustix::fs::FileType as Real;
     let stat = &attr.stat;
     FileAttr {
-        ino: INodeNo(attr.node),
+        ino: INodeNo(attr.node.0),
         size: stat.size,
         blocks: stat.blocks,
         atime: system_time(stat.atime),
@@ -64,17 +63,15 @@ pub(super) fn generation(attr: &Attr) -> Generation {
     Generation(attr.generation.into())
 }
 
-pub(super) fn reply_entry(reply: ReplyEntry, result: Io<Attr>) {
-    reply_lookup(reply, result.map(Lookup::Found));
+pub(super) fn reply_entry(reply: ReplyEntry, found: Attr) {
+    reply.entry(&found.ttl, &attr(&found), generation(&found));
 }
 
-pub(super) fn reply_lookup(reply: ReplyEntry, result: Io<Lookup>) {
-    match result {
-        Ok(Lookup::Found(found)) => reply.entry(&found.ttl, &attr(&found), generation(&found)),
+pub(super) fn reply_lookup(reply: ReplyEntry, lookup: Lookup) {
+    match lookup {
+        Lookup::Found(found) => reply_entry(reply, found),
         // Node 0 is an absent name that the kernel may cache.
-        Ok(Lookup::Absent(ttl)) if !ttl.is_zero() => reply.entry(&ttl, &blank(0, FileType::RegularFile), Generation(0)),
-        Ok(Lookup::Absent(_)) => reply.error(fuser::Errno::ENOENT),
-        Err(cause) => reply.error(errno(cause)),
+        Lookup::Absent(ttl) => reply.entry(&ttl, &blank(0, FileType::RegularFile), Generation(0)),
     }
 }
 
@@ -102,26 +99,19 @@ pub(super) fn blank(node: u64, kind: FileType) -> FileAttr {
     }
 }
 
-pub(super) fn reply_attr(reply: ReplyAttr, result: Io<Attr>) {
-    match result {
-        Ok(found) => reply.attr(&found.ttl, &attr(&found)),
-        Err(cause) => reply.error(errno(cause)),
-    }
+pub(super) fn reply_attr(reply: ReplyAttr, found: Attr) {
+    reply.attr(&found.ttl, &attr(&found));
 }
 
-pub(super) fn reply_empty(reply: ReplyEmpty, result: Io<()>) {
-    match result {
-        Ok(()) => reply.ok(),
-        Err(cause) => reply.error(errno(cause)),
-    }
+pub(super) fn reply_empty(reply: ReplyEmpty, (): ()) {
+    reply.ok();
 }
 
 /// A `room` of 0 asks for the size alone.
-pub(super) fn reply_xattr(reply: ReplyXattr, room: u32, result: Io<Vec<u8>>) {
-    match result {
-        Ok(bytes) if room == 0 => reply.size(bytes.len() as u32),
-        Ok(bytes) if bytes.len() > room as usize => reply.error(fuser::Errno::ERANGE),
-        Ok(bytes) => reply.data(&bytes),
-        Err(cause) => reply.error(errno(cause)),
+pub(super) fn reply_xattr(reply: ReplyXattr, room: u32, bytes: &[u8]) {
+    match room as usize {
+        0 => reply.size(bytes.len() as u32),
+        room if bytes.len() > room => reply.error(fuser::Errno::ERANGE),
+        _ => reply.data(bytes),
     }
 }

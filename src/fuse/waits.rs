@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
-use crate::backing::{Errno, Io};
+use crate::backing::Errno;
+use crate::fault::{Answer, Fault};
 
 const RETRY: Duration = Duration::from_millis(5);
 
@@ -26,18 +27,24 @@ impl Waits {
     }
 
     /// Tries `lock` until it is had or the request is interrupted; for a caller who would not `sleep`, only briefly.
-    pub fn finish<T>(&self, request: u64, sleep: bool, lock: impl Fn() -> Io<T>) -> Io<T> {
+    pub fn finish<T>(&self, request: u64, sleep: bool, lock: impl Fn() -> Answer<T>) -> Answer<T> {
         let began = Instant::now();
         let result = loop {
-            match lock() {
-                Err(Errno::AGAIN) if sleep && !self.0.lock().contains(&request) => break Err(Errno::INTR),
-                Err(Errno::AGAIN) if sleep || began.elapsed() < LINGER => {
-                    std::thread::sleep(RETRY.min(began.elapsed()))
-                }
-                result => break result,
+            let result = lock();
+            if !is_taken(&result) || !(sleep || began.elapsed() < LINGER) {
+                break result;
             }
+            if sleep && !self.0.lock().contains(&request) {
+                break Err(Fault::new(Errno::INTR, "a signal ended the wait for a lock"));
+            }
+            std::thread::sleep(RETRY.min(began.elapsed()));
         };
         self.interrupt(request);
         result
     }
+}
+
+/// Whether a lock was refused because another process holds it.
+pub(super) fn is_taken<T>(result: &Answer<T>) -> bool {
+    result.as_ref().is_err_and(|fault| fault.errno() == Errno::AGAIN)
 }

@@ -2,12 +2,13 @@
 //! wrote. Timestamps cannot tell that: another process can write in the same tick, or between two `stat` calls.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Masker, Subject};
 use crate::backing::{self, Io};
+use crate::store::Store;
 
 pub(super) const BLOCK: usize = 16 << 10;
 
@@ -15,11 +16,11 @@ pub(super) const BLOCK: usize = 16 << 10;
 const HOLE: u64 = 0;
 
 /// Zeros at a block's end are left out, so that extending a file changes no hash.
-pub(super) fn hash(masker: &Masker, block: &[u8]) -> u64 {
+pub(super) fn hash(store: &Store, block: &[u8]) -> u64 {
     const STRIDE: usize = 64;
     let zeros = block.rchunks_exact(STRIDE).take_while(|run| **run == [0; STRIDE]).count() * STRIDE;
     match block[..block.len() - zeros].iter().rposition(|&byte| byte != 0) {
-        Some(last) => xxh3_64_with_seed(&block[..=last], xxh3_64(&masker.store.key())),
+        Some(last) => xxh3_64_with_seed(&block[..=last], xxh3_64(&store.key())),
         None => HOLE,
     }
 }
@@ -76,7 +77,7 @@ impl Hashes {
 
     /// The effect of filling `range` with `data`, or with zeros if there is none. `None` if a block that stays in part
     /// is not what it should be.
-    pub fn forecast(&self, subject: &Subject, range: Range<u64>, data: Option<&[u8]>) -> Io<Option<Forecast>> {
+    pub fn forecast(&self, store: &Store, file: &File, range: Range<u64>, data: Option<&[u8]>) -> Io<Option<Forecast>> {
         if range.is_empty() {
             return Ok(Some(Forecast::default()));
         }
@@ -92,13 +93,13 @@ impl Hashes {
             let new = data.map(|data| &data[(from - range.start) as usize..(to - range.start) as usize]);
             let is_hole = self.get(block) == HOLE;
             if to - from == size || (is_hole && from == start) {
-                hashes.extend(new.map(|new| (block, hash(subject.masker, new))));
+                hashes.extend(new.map(|new| (block, hash(store, new))));
                 continue;
             }
             let mut bytes = vec![0; BLOCK];
             if !is_hole {
-                let count = backing::read_at(subject.file, &mut bytes, start)?;
-                if hash(subject.masker, &bytes[..count]) != self.get(block) {
+                let count = backing::read_at(file, &mut bytes, start)?;
+                if hash(store, &bytes[..count]) != self.get(block) {
                     return Ok(None);
                 }
             }
@@ -107,7 +108,7 @@ impl Hashes {
                 Some(new) => place.copy_from_slice(new),
                 None => place.fill(0),
             }
-            hashes.push((block, hash(subject.masker, &bytes)));
+            hashes.push((block, hash(store, &bytes)));
         }
         Ok(Some(Forecast { touched, hashes }))
     }

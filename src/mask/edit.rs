@@ -1,271 +1,224 @@
-//! Changes to a file's content, after each of which the real bytes are the view's with their placeholders restored.
+//! Changes to a file's content. After each, the real bytes are the view's bytes with their placeholders restored.
 
 use std::io::IoSlice;
 use std::ops::Range;
-use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, Mode};
+use rustix::io::ReadWriteFlags;
 
 use super::blocks::{BLOCK, Forecast};
-use super::file::{Basis, Masking, Subject};
-use super::pin::{is_placed, marks_of, remarked};
-use super::rights::{self, AROUND, Rights};
-use super::{overlapping, overlay};
+use super::file::{Checked, FileMask};
+use super::open_file::{CHUNK, OpenFile};
+use super::restorable;
+use super::saved::{Saved, is_placed};
+use super::spans::overlapping;
+use super::splice::{Placeholders, Splice};
+use super::writable::Writable;
 use crate::backing::{self, Errno, Io, Stat};
-use crate::secret::Secret;
-use crate::store::{Inode, Mark, Value};
+use crate::fault::{Answer, Fault};
+use crate::store::{Inode, Lock};
 
-/// A write worked out in full, before anything is changed.
-pub(super) struct Splice {
-    offset: u64,
-    /// The real bytes before and after, as far as the file reached.
-    old: Secret,
-    real: Vec<u8>,
-    /// The spans that it overwrites or damages, and those that it restores.
-    pub dropped: Range<usize>,
-    pub restored: Vec<(u64, Arc<Value>)>,
-    pub marks: Vec<(u64, Mark)>,
+/// A file that is ready to be changed. If it has masked spans or may get some, the edit holds the file's edit lock and
+/// its values are in the store.
+pub(crate) struct Edit<'a> {
+    mask: &'a mut FileMask,
+    file: &'a OpenFile<'a>,
+    /// The file's attributes since the last change.
+    stat: Stat,
+    saved: Option<(Box<Saved>, Lock)>,
 }
 
-impl Masking {
+impl Drop for Edit<'_> {
+    fn drop(&mut self) {
+        self.mask.saved = self.saved.take().map(|(saved, _)| saved);
+    }
+}
+
+impl FileMask {
+    pub fn edit<'a>(&'a mut self, file: &'a OpenFile<'a>, allowed: &Writable) -> Answer<Edit<'a>> {
+        debug_assert_eq!(allowed.path(), file.path);
+        self.begin_edit(file)
+    }
+
+    /// Puts the file's values in the store, before it is unlinked, replaced or moved.
+    pub fn save_values(&mut self, file: &OpenFile) -> Answer<()> {
+        self.begin_edit(file).map(drop)
+    }
+
+    fn begin_edit<'a>(&'a mut self, file: &'a OpenFile<'a>) -> Answer<Edit<'a>> {
+        let stat = self.refresh_exactly(file, None)?;
+        let has_values = !self.spans.is_empty() || file.masker.restores_at(file.path) || file.has_stored_values(&stat);
+        if !file.scanned || !has_values {
+            return Ok(Edit { mask: self, file, stat, saved: None });
+        }
+        let lock = file.lock(&stat)?;
+        let stat = self.refresh_exactly(file, Some(&lock))?;
+        let saved = Some((self.save(file, &stat, &lock)?, lock));
+        Ok(Edit { mask: self, file, stat, saved })
+    }
+
+    /// Makes sure that the store has the value behind each span, and a true record of the file.
+    pub(super) fn save(&mut self, file: &OpenFile, stat: &Stat, _held: &Lock) -> Answer<Box<Saved>> {
+        let saved = Saved::new(file, stat, (&self.spans, self.stamp.size), self.saved.take())?;
+        self.recorded = true;
+        Ok(saved)
+    }
+}
+
+impl Edit<'_> {
     /// Writes the view's bytes `data` at `offset`, or at the real end of the file. Returns where, and how many.
-    pub fn write(&mut self, subject: &Subject, offset: Option<u64>, data: &[u8]) -> Io<(u64, usize)> {
-        let (mut stat, lock) = self.prepare(subject)?;
-        let at = offset.unwrap_or(stat.size);
-        if lock.is_some() {
-            if at > stat.size {
-                stat = self.resize_pinned(subject, stat, at)?;
+    pub fn write(&mut self, offset: Option<u64>, data: &[u8]) -> Answer<(u64, usize)> {
+        let at = offset.unwrap_or(self.stat.size);
+        let flags = if offset.is_none() { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        if self.saved.is_some() {
+            if at > self.stat.size {
+                self.resize(at)?;
             }
-            self.splice(subject, &stat, at, data, true, offset.is_none())?;
+            self.splice(at, data, Placeholders::Restored, flags)?;
             return Ok((at, data.len()));
         }
-        let whole = self.forecast(subject, at..at + data.len() as u64, Some(data))?;
-        let written = put(subject, at, data, offset.is_none());
-        let (size, change) = match written {
-            Ok(count) => (stat.size.max(at + count as u64), whole.filter(|_| count == data.len())),
-            Err(_) => (stat.size, Some(Forecast::default())),
-        };
-        self.changed(subject, &stat, size, change)?;
+        let whole = self.mask.forecast(self.file, at..at + data.len() as u64, Some(data))?;
+        let written = put(self.file, at, data, flags);
+        match written {
+            Ok(count) => self.changed(self.stat.size.max(at + count as u64), whole.filter(|_| count == data.len()))?,
+            Err(_) => self.changed(self.stat.size, Some(Forecast::default()))?,
+        }
         Ok((at, written?))
     }
 
-    /// Writes to a pinned file. Without `restore`, placeholders in `data` stay literal.
-    pub(super) fn splice(
-        &mut self,
-        subject: &Subject,
-        stat: &Stat,
-        offset: u64,
-        data: &[u8],
-        restore: bool,
-        append: bool,
-    ) -> Io<Stat> {
-        let splice = self.plan(subject, stat, offset, data, restore)?;
-        let end = splice.offset + splice.real.len() as u64;
-        let change = self.forecast(subject, splice.offset..end, Some(&splice.real))?;
-        let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
-        let holder =
-            subject.masker.store.cached().record(subject.path, stat.id.into()).and_then(|record| record.holder);
-        let newcomer = !splice.restored.is_empty() && holder.is_none_or(|(inode, _)| inode != Inode::from(stat.id));
-        let mut stat = *stat;
-        if newcomer && stat.nlink > 1 {
-            // The value would appear under the file's other names too.
-            return Err(Errno::PERM);
-        }
-        if let Some((_, mode)) = holder.filter(|&(_, mode)| newcomer && mode != stat.permissions()) {
-            // The file takes the place of one that held these values, so it must be as private as that was.
-            rustix::fs::fchmod(subject.file, Mode::from_raw_mode(mode | (stat.permissions() & 0o111 & (mode >> 2))))?;
-            let after = Stat::of(subject.file)?;
-            self.restamp(&stat, &after);
-            (stat, self.mode_changed) = (after, true);
-        }
-        pinned.record(subject, &stat, Some(&splice), Vec::new())?;
+    /// Takes in a change that should have left the file `size` long.
+    fn changed(&mut self, size: u64, change: Option<Forecast>) -> Io<()> {
+        let before = std::mem::replace(&mut self.stat, self.file.stat()?);
+        self.mask.changed(&before, &self.stat, change.filter(|_| self.stat.size == size));
+        Ok(())
+    }
 
-        let mut written = Ok(());
-        let mut rest = &splice.real[..];
-        while written.is_ok() && !rest.is_empty() {
-            let at = end - rest.len() as u64;
-            written = put(subject, at, rest, append && at >= stat.size).map(|count| rest = &rest[count..]);
+    /// Writes to a file that has saved values.
+    fn splice(&mut self, offset: u64, data: &[u8], placeholders: Placeholders, flags: ReadWriteFlags) -> Answer<()> {
+        let (file, size) = (self.file, self.stat.size);
+        let Some((saved, _)) = &self.saved else { return Ok(()) };
+        let Splice { changed, old, new, effect } =
+            saved.plan(file, (&self.mask.spans, size), (offset, data), placeholders)?;
+        let change = self.mask.forecast(file, changed.clone(), Some(&new))?;
+        if !effect.restored.is_empty() {
+            self.make_fit_for_values()?;
+        }
+        let Some((saved, _)) = &mut self.saved else { return Ok(()) };
+        saved.record(file, &self.stat, Some(&effect), Vec::new())?;
+
+        let (mut written, mut count) = (Ok(()), 0);
+        while written.is_ok() && count < new.len() {
+            let at = changed.start + count as u64;
+            let flags = if at >= size { flags } else { ReadWriteFlags::empty() };
+            written = put(file, at, &new[count..], flags).map(|more| count += more);
         }
         if let Err(failure) = written {
             // Undo it. Should that fail too, the record's torn places cover any part of a value.
-            let (old, count) = (splice.old.expose(), splice.real.len() - rest.len());
-            let _ = backing::write_all_at(subject.file, &old[..count.min(old.len())], splice.offset);
-            if count > old.len() && Stat::of(subject.file)?.size == splice.offset + count as u64 {
-                let _ = rustix::fs::ftruncate(subject.file, stat.size);
+            let old = old.expose();
+            let _ = backing::write_all_at(file.fd, &old[..count.min(old.len())], changed.start);
+            if count > old.len() && file.stat()?.size == changed.start + count as u64 {
+                let _ = rustix::fs::ftruncate(file.fd, size);
             }
-            self.doubt();
-            self.basis = Basis::Unknown;
-            return Err(failure);
+            self.mask.doubt();
+            self.mask.checked = Checked::No;
+            return Err(failure.into());
         }
 
-        self.spans
-            .splice(splice.dropped.clone(), splice.restored.iter().map(|(start, value)| rights::span(*start, value)));
-        pinned.placed.splice(splice.dropped, splice.restored);
-        pinned.marks = splice.marks;
-        self.changed(subject, &stat, stat.size.max(end), change)?;
+        let spans = effect.restored.iter().map(|(start, value)| restorable::span(*start, value));
+        self.mask.spans.splice(effect.dropped.clone(), spans);
+        saved.placed.splice(effect.dropped, effect.restored);
+        saved.occurrences = effect.occurrences;
         // The record made before the write is safe too, so a full disk is no reason to fail now.
-        let _ = pinned.record(subject, &stat, None, Vec::new());
-        self.pinned = Some(pinned);
-        Stat::of(subject.file)
+        let _ = saved.record(file, &self.stat, None, Vec::new());
+        Ok(self.changed(size.max(changed.end), change)?)
     }
 
-    fn plan(&self, subject: &Subject, stat: &Stat, offset: u64, data: &[u8], restore: bool) -> Io<Splice> {
-        let pinned = self.pinned.as_ref().ok_or(Errno::IO)?;
-        let (rights, end) = (&pinned.rights, offset + data.len() as u64);
-        // A placeholder that the write touches, a span that this one touches, and the marks around them.
-        let margin = 4 * rights.reach();
-        let window = offset.saturating_sub(margin)..(end + margin).min(stat.size.max(end));
-        let index = |at: u64| (at - window.start) as usize;
-        let mut real = backing::read_range(subject.file, window.clone())?;
-        real.resize(index(window.end), 0);
-        let mut view = real.clone();
-        overlay(&self.spans, window.start, &mut view);
-        view[index(offset)..index(end)].copy_from_slice(data);
-
-        let end_of = |(start, value): &(u64, Arc<Value>)| start + value.placeholder.len() as u64;
-        let found = rights.placeholders_in(&view).map(|(at, value)| (window.start + at as u64, value.clone()));
-        let restored: Vec<_> = found.filter(|found| restore && found.0 < end && end_of(found) > offset).collect();
-        let mut changed = restored.first().map_or(offset, |first| first.0.min(offset))
-            ..restored.last().map_or(end, |last| end_of(last).max(end));
-        let dropped = overlapping(&self.spans, changed.clone());
-        for span in &self.spans[dropped.clone()] {
-            changed = changed.start.min(span.start)..changed.end.max(span.end());
-        }
-        if changed.start < window.start || changed.end > window.end {
-            return Err(Errno::BUSY); // Another process has just cut the file short.
-        }
-        let place = index(changed.start)..index(changed.end);
-        let old = Secret::new(&real[place.start..index(changed.end.min(stat.size).max(changed.start))]);
-        real[place.clone()].copy_from_slice(&view[place.clone()]);
-        for found in &restored {
-            real[index(found.0)..index(end_of(found))].copy_from_slice(found.1.secret.expose());
-        }
-
-        let mut marks = Vec::new();
-        if rights.any_guessable {
-            let starts = changed.start.saturating_sub(rights.reach())..changed.end + AROUND as u64;
-            let is_masked = |start, length| {
-                is_placed(if changed.contains(&start) { &restored } else { &pinned.placed }, start, length)
-            };
-            let occurrences = rights.occurrences(&subject.masker.store, &real, window.start, starts.clone());
-            marks = remarked(&pinned.marks, &starts, marks_of(occurrences, is_masked));
-        }
-        Ok(Splice { offset: changed.start, old, real: real[place].to_vec(), dropped, restored, marks })
-    }
-
-    pub fn resize(&mut self, subject: &Subject, size: u64) -> Io<()> {
-        let (stat, lock) = self.prepare(subject)?;
-        if lock.is_some() {
-            return self.resize_pinned(subject, stat, size).map(drop);
-        }
-        self.zero(subject, &stat, size..u64::MAX, size, || rustix::fs::ftruncate(subject.file, size))
-    }
-
-    fn resize_pinned(&mut self, subject: &Subject, stat: Stat, size: u64) -> Io<Stat> {
-        self.clear(subject, stat, size.min(stat.size)..u64::MAX, size, || rustix::fs::ftruncate(subject.file, size))
-    }
-
-    pub fn allocate(&mut self, subject: &Subject, flags: FallocateFlags, range: Range<u64>) -> Io<()> {
-        let (stat, lock) = self.prepare(subject)?;
-        let zeroes = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
-        if !(zeroes | FallocateFlags::KEEP_SIZE).contains(flags) {
-            return Err(Errno::OPNOTSUPP);
-        }
-        let size = if flags.contains(FallocateFlags::KEEP_SIZE) { stat.size } else { stat.size.max(range.end) };
-        let call = || rustix::fs::fallocate(subject.file, flags, range.start, range.end - range.start);
-        let cleared = if flags.intersects(zeroes) { range.clone() } else { stat.size..stat.size };
-        if lock.is_some() {
-            return self.clear(subject, stat, cleared, size, call).map(drop);
-        }
-        self.zero(subject, &stat, cleared, size, call)
-    }
-
-    /// Makes `call`, which zeroes or removes `cleared` and leaves the file `size` long.
-    fn zero(
-        &mut self,
-        subject: &Subject,
-        stat: &Stat,
-        cleared: Range<u64>,
-        size: u64,
-        call: impl FnOnce() -> Io<()>,
-    ) -> Io<()> {
-        let end = cleared.end.min(stat.size.next_multiple_of(BLOCK as u64));
-        let change = self.forecast(subject, cleared.start..end, None)?;
-        call()?;
-        self.changed(subject, stat, size, change)
-    }
-
-    /// As [`Self::zero`], for a pinned file.
-    fn clear(
-        &mut self,
-        subject: &Subject,
-        mut stat: Stat,
-        cleared: Range<u64>,
-        size: u64,
-        call: impl FnOnce() -> Io<()>,
-    ) -> Io<Stat> {
-        // What is left of a span that is cut through must be its placeholder, never part of its value.
-        for edge in [cleared.start, cleared.end] {
-            if let Some(cut) = self.spans.iter().find(|span| span.start < edge && edge < span.end()).cloned() {
-                stat = self.splice(subject, &stat, cut.start, &cut.placeholder, false, false)?;
-            }
-        }
-        self.zero(subject, &stat, cleared.clone(), size, call)?;
-        let mut pinned = self.pinned.take().ok_or(Errno::IO)?;
-        self.spans.retain(|span| !cleared.contains(&span.start));
-        pinned.placed.retain(|(start, _)| !cleared.contains(start));
-        pinned.marks.retain(|(start, _)| !cleared.contains(start));
-        for edge in
-            [cleared.start, cleared.end.min(size), stat.size].into_iter().filter(|_| pinned.rights.any_guessable)
-        {
-            let reach = pinned.rights.reach();
-            let starts = edge.saturating_sub(reach)..edge.saturating_add(reach);
-            let from = starts.start.saturating_sub(reach);
-            let real = backing::read_range(subject.file, from..starts.end.saturating_add(reach))?;
-            let occurrences = pinned.rights.occurrences(&subject.masker.store, &real, from, starts.clone());
-            pinned.marks = remarked(
-                &pinned.marks,
-                &starts,
-                marks_of(occurrences, |start, length| is_placed(&pinned.placed, start, length)),
-            );
-        }
-        let _ = pinned.record(subject, &stat, None, Vec::new());
-        self.pinned = Some(pinned);
-        Stat::of(subject.file)
-    }
-
-    /// The placeholders in the file's real bytes that its path may restore.
-    fn literal_placeholders(&self, subject: &Subject, rights: &Rights) -> Io<Vec<(u64, Vec<u8>)>> {
-        let mut literal: Vec<(u64, Vec<u8>)> = Vec::new();
-        for offset in (0..self.stamp.size).step_by(super::file::CHUNK) {
-            let bytes =
-                backing::read_range(subject.file, offset..offset + (super::file::CHUNK + rights.longest) as u64)?;
-            for (at, value) in rights.placeholders_in(&bytes) {
-                let range = offset + at as u64..offset + (at + value.placeholder.len()) as u64;
-                let is_new = literal.last().is_none_or(|(start, last)| start + last.len() as u64 <= range.start);
-                if is_new && overlapping(&self.spans, range.clone()).is_empty() {
-                    literal.push((range.start, value.placeholder.clone()));
-                }
-            }
-        }
-        Ok(literal)
-    }
-
-    /// Restores the placeholders that were written into the file before it had its rights.
-    pub fn adopt(&mut self, subject: &Subject) -> Io<()> {
-        let (mut stat, lock) = self.prepare(subject)?;
-        let Some(rights) = self.pinned.as_ref().filter(|_| lock.is_some()).map(|pinned| pinned.rights.clone()) else {
+    /// A file that takes the place of one that held values must be as private as that one was.
+    fn make_fit_for_values(&mut self) -> Answer<()> {
+        let (stat, holder) = (self.stat, self.file.record(&self.stat).and_then(|record| record.holder));
+        if holder.is_some_and(|(inode, _)| inode == Inode::from(stat.id)) {
             return Ok(());
-        };
-        for (start, placeholder) in self.literal_placeholders(subject, &rights)? {
-            stat = self.splice(subject, &stat, start, &placeholder, true, false)?;
+        }
+        if stat.nlink > 1 {
+            return Err(Fault::new(Errno::PERM, "a stored value would appear under the file's other names too"));
+        }
+        if let Some((_, mode)) = holder.filter(|&(_, mode)| mode != stat.permissions()) {
+            rustix::fs::fchmod(self.file.fd, Mode::from_raw_mode(mode | (stat.permissions() & 0o111 & (mode >> 2))))?;
+            self.stat = self.file.stat()?;
+            self.mask.restamp(&stat, &self.stat);
+            self.mask.mode_changed = true;
         }
         Ok(())
     }
+
+    pub fn resize(&mut self, size: u64) -> Answer<()> {
+        let fd = self.file.fd;
+        self.clear(size.min(self.stat.size)..u64::MAX, size, || rustix::fs::ftruncate(fd, size))
+    }
+
+    pub fn allocate(&mut self, flags: FallocateFlags, range: Range<u64>) -> Answer<()> {
+        let zeroes = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        if !(zeroes | FallocateFlags::KEEP_SIZE).contains(flags) {
+            return Err(Fault::new(Errno::OPNOTSUPP, "the view cannot shift a file's content"));
+        }
+        let (fd, now) = (self.file.fd, self.stat.size);
+        let size = if flags.contains(FallocateFlags::KEEP_SIZE) { now } else { now.max(range.end) };
+        let cleared = if flags.intersects(zeroes) { range.clone() } else { now..now };
+        self.clear(cleared, size, || rustix::fs::fallocate(fd, flags, range.start, range.end - range.start))
+    }
+
+    /// Makes `call`, which zeroes or removes `cleared` and leaves the file `size` long.
+    fn clear(&mut self, cleared: Range<u64>, size: u64, call: impl FnOnce() -> Io<()>) -> Answer<()> {
+        // What is left of a span that is cut through must be its placeholder, never part of its value.
+        for edge in [cleared.start, cleared.end] {
+            if let Some(cut) = self.mask.spans.iter().find(|span| span.start < edge && edge < span.end()).cloned() {
+                self.splice(cut.start, &cut.placeholder, Placeholders::Literal, ReadWriteFlags::empty())?;
+            }
+        }
+        let (file, old_size) = (self.file, self.stat.size);
+        let end = cleared.end.min(old_size.next_multiple_of(BLOCK as u64));
+        let change = self.mask.forecast(file, cleared.start..end, None)?;
+        call()?;
+        self.changed(size, change)?;
+
+        let Some((saved, _)) = &mut self.saved else { return Ok(()) };
+        self.mask.spans.retain(|span| !cleared.contains(&span.start));
+        saved.placed.retain(|(start, _)| !cleared.contains(start));
+        saved.occurrences.retain(|(start, _)| !cleared.contains(start));
+        // An occurrence next to an edge has new surroundings, and so a new hash.
+        for edge in [cleared.start, cleared.end.min(size), old_size] {
+            let reach = saved.restorable.reach();
+            let starts = edge.saturating_sub(reach)..edge.saturating_add(reach);
+            let from = starts.start.saturating_sub(reach);
+            let real = backing::read_range(file.fd, from..starts.end.saturating_add(reach))?;
+            let is_masked = |start, length| is_placed(&saved.placed, start, length);
+            saved.occurrences = saved.occurrences_after(file, (&real, from), starts, is_masked);
+        }
+        let _ = saved.record(file, &self.stat, None, Vec::new());
+        Ok(())
+    }
+
+    /// Restores the placeholders that were written into the file before its path could restore them.
+    pub fn restore_literal_placeholders(&mut self) -> Answer<()> {
+        let Some(restorable) = self.saved.as_ref().map(|(saved, _)| saved.restorable.clone()) else { return Ok(()) };
+        let mut literal: Vec<(u64, &[u8])> = Vec::new();
+        for offset in (0..self.mask.stamp.size).step_by(CHUNK) {
+            let bytes = backing::read_range(self.file.fd, offset..offset + (CHUNK + restorable.longest) as u64)?;
+            for (at, value) in restorable.placeholders_in(&bytes) {
+                let range = offset + at as u64..offset + (at + value.placeholder.len()) as u64;
+                let is_new = literal.last().is_none_or(|(start, last)| start + last.len() as u64 <= range.start);
+                if is_new && overlapping(&self.mask.spans, range.clone()).is_empty() {
+                    literal.push((range.start, &value.placeholder));
+                }
+            }
+        }
+        literal
+            .into_iter()
+            .try_for_each(|(at, text)| self.splice(at, text, Placeholders::Restored, ReadWriteFlags::empty()))
+    }
 }
 
-/// One write of real bytes. An append goes to the real end, so that it overwrites nothing of another process's.
-fn put(subject: &Subject, offset: u64, bytes: &[u8], append: bool) -> Io<usize> {
-    let flags = if append { rustix::io::ReadWriteFlags::APPEND } else { rustix::io::ReadWriteFlags::empty() };
-    rustix::io::retry_on_intr(|| rustix::io::pwritev2(subject.file, &[IoSlice::new(bytes)], offset, flags))
+/// One write of real bytes. With `APPEND` it goes to the real end, and so overwrites nothing of another process's.
+fn put(file: &OpenFile, offset: u64, bytes: &[u8], flags: ReadWriteFlags) -> Io<usize> {
+    rustix::io::retry_on_intr(|| rustix::io::pwritev2(file.fd, &[IoSlice::new(bytes)], offset, flags))
 }

@@ -1,82 +1,65 @@
-//! One file's masked spans, kept true to its real bytes, and reading through them.
+//! The masked spans of one file on disk, and reading through them.
+//!
+//! A file is scanned whole when it is opened, and again whenever its size or times, or the known values, have changed.
+//! The scan also hashes each block. A read serves a block only if it still has that hash, so no byte is ever served that
+//! was neither scanned nor written by the agent.
 
-use std::cell::RefCell;
-use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use super::blocks::{self, BLOCK, Forecast, Hashes};
-use super::pass::{self, Pass, Scanned};
-use super::pin::Pinned;
-use super::{Masker, overlay};
+use super::masker::Masker;
+use super::open_file::OpenFile;
+use super::pass::{Pass, Scanned};
+use super::saved::Saved;
+use super::spans::overlay;
 use crate::backing::{self, Errno, Io, Stamp, Stat};
 use crate::detect::{Engine, Scanner, Span};
-use crate::store::Exact;
+use crate::fault::{Answer, Fault};
+use crate::store::Lock;
 
-/// Not a failure: the call would take long, so it has done nothing and is to be made again with patience.
-pub(crate) const SLOW: Errno = Errno::INPROGRESS;
-
-/// The most that is scanned for a caller who cannot wait.
-const QUICK: u64 = 2 << 20;
-
-/// A file of this size keeps its scanners, so that only what is appended to it is scanned.
+/// A file of this size keeps its scanners, so that only what is appended to it needs scanning.
 const RESUMABLE: u64 = 1 << 20;
 
-/// In a larger file without stored values, the agent's own fake secrets read back only until the next mount.
-const SETTLED: u64 = 4 << 20;
-
-pub(super) const CHUNK: usize = 16 * BLOCK;
-
-thread_local! {
-    static CHUNK_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; CHUNK]);
-}
-
-/// An open file and the name by which it was reached.
-#[derive(Clone, Copy)]
-pub(crate) struct Subject<'a> {
-    pub masker: &'a Masker,
-    pub path: &'a Path,
-    pub file: &'a File,
-    /// False where content is served as it is.
-    pub scanned: bool,
-    pub patient: bool,
-}
-
-/// The scanners as they were after the last whole block.
+/// The scanners as they were after the file's last whole block.
 struct Resume(Vec<Scanner>);
 
+/// Why the bytes outside the masked spans are safe to serve.
 #[derive(Default)]
-pub(super) enum Basis {
+pub(super) enum Checked {
+    /// They may not be. The file must be scanned first.
     #[default]
-    Unknown,
-    Unscanned,
-    /// The hash of each block that was scanned.
-    Blocks(Hashes),
-    /// Outside its spans, blocks with these hashes hold only what the agent was shown or has written.
+    No,
+    /// The policy says that this file is served as it is.
+    Exempt,
+    /// Blocks with these hashes were scanned.
+    Scanned(Hashes),
+    /// Blocks with these hashes hold only what the agent was shown or has written itself.
     Written(Hashes),
 }
 
-impl Basis {
-    fn hashes(&self) -> Option<&Hashes> {
+impl Checked {
+    pub fn hashes(&self) -> Option<&Hashes> {
         match self {
-            Self::Blocks(hashes) | Self::Written(hashes) => Some(hashes),
-            Self::Unknown | Self::Unscanned => None,
+            Self::Scanned(hashes) | Self::Written(hashes) => Some(hashes),
+            Self::No | Self::Exempt => None,
         }
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Masking {
-    pub(super) basis: Basis,
+pub(crate) struct FileMask {
+    pub(super) checked: Checked,
+    /// The size and times of the file when the spans were last true of it.
     pub(super) stamp: Stamp,
     pub(super) spans: Vec<Span>,
-    /// The engine that the spans are from.
+    /// The engine that found the spans.
     pub(super) engine: Option<Arc<Engine>>,
     resume: Option<Box<Resume>>,
-    /// The start of the file was taken to be unchanged. Reads check that; a change to the file needs a new scan.
+    /// The last scan took the start of the file to be unchanged. Reads check that, but an edit needs a whole scan.
     resumed: bool,
-    pub(super) pinned: Option<Box<Pinned>>,
+    /// What the last edit saved, so that the next one need not save it again.
+    pub(super) saved: Option<Box<Saved>>,
     /// The spans may differ from those behind the kernel's cached pages.
     stale_pages: bool,
     pub(super) mode_changed: bool,
@@ -84,16 +67,12 @@ pub(crate) struct Masking {
     pub(super) recorded: bool,
 }
 
-impl Masking {
-    /// The state of a file that the agent has just created.
-    pub fn created(subject: &Subject, stat: &Stat) -> Io<Self> {
-        let engine = subject.scanned.then(|| subject.masker.known.current_engine()).transpose()?;
-        Ok(Self {
-            basis: if subject.scanned { Basis::Written(Hashes::default()) } else { Basis::Unscanned },
-            stamp: stat.stamp(),
-            engine,
-            ..Self::default()
-        })
+impl FileMask {
+    /// The mask of a file that the agent has just created.
+    pub fn created(file: &OpenFile, stat: &Stat) -> Answer<Self> {
+        let engine = file.scanned.then(|| file.masker.known.current_engine()).transpose()?;
+        let checked = if file.scanned { Checked::Written(Hashes::default()) } else { Checked::Exempt };
+        Ok(Self { checked, stamp: stat.stamp(), engine, ..Self::default() })
     }
 
     pub fn spans(&self) -> &[Span] {
@@ -106,7 +85,7 @@ impl Masking {
     }
 
     pub fn is_written(&self) -> bool {
-        matches!(self.basis, Basis::Written(_))
+        matches!(self.checked, Checked::Written(_))
     }
 
     /// Whether pages that were read earlier must be dropped. Asking clears it.
@@ -119,23 +98,23 @@ impl Masking {
         std::mem::take(&mut self.mode_changed)
     }
 
-    /// Another process has written to the file, which its stamp may not show.
+    /// Makes the next use scan the file. Another process has written to it, which its size and times may not show.
     pub fn doubt(&mut self) {
         self.stamp.mtime = i64::MIN;
         self.stale_pages = true;
-        if !matches!(self.basis, Basis::Blocks(_)) {
-            self.basis = Basis::Unknown;
+        if !matches!(self.checked, Checked::Scanned(_)) {
+            self.checked = Checked::No;
         }
     }
 
-    /// The file has a new name, under which a scan may find other spans and choose other placeholders. It goes on
-    /// reading as it did.
+    /// The file has a new name, under which a scan might find other spans and choose other placeholders. The agent must
+    /// go on reading what it read before, so the content now counts as written by it.
     pub fn renamed(&mut self, same_kind: bool) {
-        self.pinned = None;
-        if let Basis::Blocks(hashes) = &mut self.basis
+        self.saved = None;
+        if let Checked::Scanned(hashes) = &mut self.checked
             && !(same_kind && self.spans.is_empty())
         {
-            self.basis = if self.resumed { Basis::Unknown } else { Basis::Written(std::mem::take(hashes)) };
+            self.checked = if self.resumed { Checked::No } else { Checked::Written(std::mem::take(hashes)) };
         }
     }
 
@@ -146,10 +125,6 @@ impl Masking {
         }
     }
 
-    fn is_true(&self, subject: &Subject, stat: &Stat) -> bool {
-        self.describes(stat) && self.suits(subject)
-    }
-
     /// Whether nothing else has changed the file since it was last scanned or written.
     pub fn describes(&self, stat: &Stat) -> bool {
         self.stamp == stat.stamp()
@@ -157,104 +132,106 @@ impl Masking {
 
     /// Whether the file is known, without reading it, to have no masked span.
     pub fn is_clean(&self, masker: &Masker, stat: &Stat) -> bool {
-        self.describes(stat) && self.spans.is_empty() && !self.resumed && self.is_by_current_rules(masker)
+        self.describes(stat) && self.spans.is_empty() && !self.resumed && self.is_by_latest_engine(masker)
     }
 
-    fn is_by_current_rules(&self, masker: &Masker) -> bool {
-        self.basis.hashes().is_some() && self.engine.as_ref().is_some_and(|engine| masker.known.is_latest(engine))
+    fn is_by_latest_engine(&self, masker: &Masker) -> bool {
+        self.checked.hashes().is_some() && self.engine.as_ref().is_some_and(|engine| masker.known.is_latest(engine))
     }
 
-    /// Whether the spans were made by today's rules.
-    fn suits(&self, subject: &Subject) -> bool {
-        if subject.scanned { self.is_by_current_rules(subject.masker) } else { matches!(self.basis, Basis::Unscanned) }
+    /// Whether the spans were found by the rules that apply to the file now.
+    fn follows_rules(&self, file: &OpenFile) -> bool {
+        if file.scanned { self.is_by_latest_engine(file.masker) } else { matches!(self.checked, Checked::Exempt) }
     }
 
-    /// What filling `range` with `data`, or with zeros, will do. `None` if another process has changed what stays.
-    pub(super) fn forecast(&self, subject: &Subject, range: Range<u64>, data: Option<&[u8]>) -> Io<Option<Forecast>> {
-        self.basis.hashes().map_or(Ok(Some(Forecast::default())), |hashes| hashes.forecast(subject, range, data))
+    /// What filling `range` with `data`, or with zeros, will do to the hashes. It is `None` if another process has
+    /// changed the part of a block that stays.
+    pub(super) fn forecast(&self, file: &OpenFile, range: Range<u64>, data: Option<&[u8]>) -> Io<Option<Forecast>> {
+        let Some(hashes) = self.checked.hashes() else { return Ok(Some(Forecast::default())) };
+        hashes.forecast(&file.masker.store, file.fd, range, data)
     }
 
-    /// Takes in a change that the view has made to the content, which should have left the file `size` long.
-    pub(super) fn changed(&mut self, subject: &Subject, before: &Stat, size: u64, change: Option<Forecast>) -> Io<()> {
-        let after = Stat::of(subject.file)?;
-        let ours_alone = change.filter(|_| self.stamp == before.stamp() && after.size == size);
+    /// Takes in an edit that has changed the file from `before` to `after`. With no forecast, another process has had a
+    /// part in that change.
+    pub(super) fn changed(&mut self, before: &Stat, after: &Stat, change: Option<Forecast>) {
+        let ours_alone = change.filter(|_| self.describes(before));
         (self.stamp, self.resume) = (after.stamp(), None);
         self.stale_pages |= ours_alone.is_none();
-        self.basis = match (std::mem::take(&mut self.basis), ours_alone) {
-            (_, None) => Basis::Unknown,
-            (Basis::Blocks(hashes) | Basis::Written(hashes), Some(change)) => Basis::Written(hashes.after(change)),
+        self.checked = match (std::mem::take(&mut self.checked), ours_alone) {
+            (_, None) => Checked::No,
+            (Checked::Scanned(hashes) | Checked::Written(hashes), Some(change)) => {
+                Checked::Written(hashes.after(change))
+            }
             (other, Some(_)) => other,
         };
-        Ok(())
     }
 
     /// Makes the spans true of the file as `stat` describes it.
-    pub fn refresh(&mut self, subject: &Subject, stat: &Stat) -> Io<()> {
-        if subject.scanned {
-            subject.masker.known.current_engine()?;
+    pub fn refresh(&mut self, file: &OpenFile, stat: &Stat) -> Answer<()> {
+        if file.scanned {
+            file.masker.known.current_engine()?;
         }
-        if self.is_true(subject, stat) { Ok(()) } else { self.scan(subject, false, 0..0).map(drop) }
+        if self.describes(stat) && self.follows_rules(file) { Ok(()) } else { self.scan(file, None, 0..0).map(drop) }
     }
 
     /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`.
-    pub fn read_anew(&mut self, subject: &Subject, size: u64) -> Io<Vec<u8>> {
-        let mut bytes = self.scan(subject, false, 0..size)?;
+    pub fn read_anew(&mut self, file: &OpenFile, size: u64) -> Answer<Vec<u8>> {
+        let mut bytes = self.scan(file, None, 0..size)?;
         overlay(&self.spans, 0, &mut bytes);
         Ok(bytes)
     }
 
-    /// As [`Self::refresh`], for a change that is about to be made. A file that another process keeps
-    /// appending to never holds still, so the result may be newer than the spans; the change then notices.
-    pub(super) fn refresh_exactly(&mut self, subject: &Subject, locked: bool) -> Io<Stat> {
-        let stat = Stat::of(subject.file)?;
-        if self.is_true(subject, &stat) && !self.resumed {
+    /// As [`Self::refresh`], before an edit, and returns the file's attributes. A file that another process keeps
+    /// appending to never holds still, so they may be newer than the spans; [`Self::changed`] then notices.
+    pub(super) fn refresh_exactly(&mut self, file: &OpenFile, held: Option<&Lock>) -> Answer<Stat> {
+        let stat = file.stat()?;
+        if self.describes(&stat) && self.follows_rules(file) && !self.resumed {
             return Ok(stat);
         }
         self.resume = None;
-        self.scan(subject, locked, 0..0)?;
-        Stat::of(subject.file)
+        self.scan(file, held, 0..0)?;
+        Ok(file.stat()?)
     }
 
-    /// Scans the file, and returns the real bytes of `wanted` as they were scanned.
-    fn scan(&mut self, subject: &Subject, locked: bool, wanted: Range<u64>) -> Io<Vec<u8>> {
-        let stat = Stat::of(subject.file)?;
+    /// Scans the file, and returns the real bytes of `wanted` as they were scanned. `held` is the file's edit lock, if
+    /// the caller has it.
+    fn scan(&mut self, file: &OpenFile, held: Option<&Lock>, wanted: Range<u64>) -> Answer<Vec<u8>> {
+        let (masker, stat) = (file.masker, file.stat()?);
         if stat.nlink == 0 && self.recorded {
-            // The record now speaks of another file, so a new scan could show a value or tell a right guess.
+            // The record now speaks of another file, so a new scan could show a value or confirm a right guess.
             let same = (stat.size, stat.stamp().mtime) == (self.stamp.size, self.stamp.mtime);
-            if !same || !self.suits(subject) || !wanted.is_empty() {
-                return Err(Errno::STALE);
+            if !same || !self.follows_rules(file) || !wanted.is_empty() {
+                return Err(Fault::new(Errno::STALE, "it held stored values, and has changed since it lost its name"));
             }
             self.stamp = stat.stamp();
             return Ok(Vec::new());
         }
-        if !subject.scanned {
-            *self = Self { basis: Basis::Unscanned, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
-            return backing::read_range(subject.file, wanted);
+        if !file.scanned {
+            *self = Self { checked: Checked::Exempt, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
+            return Ok(backing::read_range(file.fd, wanted)?);
         }
-        let masker = subject.masker;
         let engine = masker.known.current_engine()?;
-        let whole_blocks = self.resumable_blocks(subject, &stat, &wanted)?;
-        let from = (whole_blocks.unwrap_or(0) * BLOCK) as u64;
-        if !subject.patient && stat.size - from > QUICK {
-            return Err(SLOW);
+        let unchanged = if wanted.is_empty() { self.unchanged_blocks(file, &stat)? } else { Vec::new() };
+        let from = (unchanged.len() * BLOCK) as u64;
+        file.allow_reading(stat.size - from)?;
+        if held.is_none() && self.is_written() && self.describes(&stat) {
+            // Only the known values have changed. The scan must not take the agent's own secrets for the user's.
+            self.record_own_secrets(file)?;
         }
-        if !locked && self.is_written() && self.stamp == stat.stamp() {
-            // Only the known values have changed: first note what is the agent's own.
-            self.settle(subject)?;
-        }
-        let mut pass = match (whole_blocks, &self.basis, self.resume.take()) {
-            (Some(count), Basis::Blocks(blocks), Some(scanners)) => {
-                Pass::plain(masker, scanners.0, (0..count as u64).map(|block| blocks.get(block)).collect())
-            }
-            _ => Pass::new(masker, &engine, subject.path, Some(&stat), locked)?,
+        let has_values = file.has_stored_values(&stat);
+        let _lock = (has_values && held.is_none()).then(|| file.lock(&stat)).transpose()?;
+        let record = masker.store.current()?.record(file.path, stat.id.into());
+        let checkpoint = (stat.size >= RESUMABLE && record.is_none()).then_some(stat.size - stat.size % BLOCK as u64);
+        let scanners = match self.resume.take().filter(|_| from > 0) {
+            Some(resume) => resume.0,
+            None => masker.protected.names_to_scan(file.path, &stat).iter().map(|name| engine.scanner(name)).collect(),
         };
-        self.basis = Basis::Unknown;
+        let mut pass = Pass::new(&masker.store, scanners, unchanged).with_record(record)?;
+        self.checked = Checked::No;
 
         let (mut captured, mut resume) = (Vec::new(), None);
-        let checkpoint = (stat.size >= RESUMABLE && !masker.is_recorded(subject.path, stat.id))
-            .then_some(stat.size - stat.size % BLOCK as u64);
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
-            each_chunk(subject.file, range, |offset, chunk| {
+            file.each_chunk(range, |offset, chunk| {
                 pass.feed(chunk);
                 let clip = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
                 captured.extend_from_slice(&chunk[clip(wanted.start)..clip(wanted.end)]);
@@ -265,53 +242,35 @@ impl Masking {
             resume = Some(Box::new(Resume(pass.checkpoint())));
             size = feed(&mut pass, size..stat.size)?;
         }
-        let had_values = pass.has_values();
         let Scanned { spans, blocks, .. } = pass.finish();
-        if !locked
-            && !had_values
-            && Stat::of(subject.file)?.stamp() != stat.stamp()
-            && masker.gained_values(subject.path, stat.id)?
-        {
-            // Another mount began to edit the file during the pass, and may have taken a value's context away.
-            return self.scan(subject, locked, wanted);
+        if held.is_none() && !has_values && file.stat()?.stamp() != stat.stamp() {
+            drop(masker.store.current()?);
+            if file.has_stored_values(&stat) {
+                // Another mount began to edit the file during the scan, and may have taken a value's context away.
+                return self.scan(file, held, wanted);
+            }
         }
-        let mut stamp = stat.stamp();
-        stamp.size = size;
-        let (basis, resumed) = (Basis::Blocks(blocks.into()), from > 0);
-        *self = Self {
-            basis,
-            stamp,
-            spans,
-            engine: Some(engine),
-            resume,
-            resumed,
-            stale_pages: true,
-            recorded: had_values,
-            ..Self::default()
-        };
+        let (checked, engine, resumed) = (Checked::Scanned(blocks.into()), Some(engine), from > 0);
+        *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, ..Self::default() };
+        (self.stamp.size, self.stale_pages, self.recorded) = (size, true, has_values);
         Ok(captured)
     }
 
-    /// How many blocks need no new scan, if the file looks as if it has only been appended to.
-    fn resumable_blocks(&self, subject: &Subject, stat: &Stat, wanted: &Range<u64>) -> Io<Option<usize>> {
-        let (Basis::Blocks(blocks), Some(_)) = (&self.basis, &self.resume) else { return Ok(None) };
-        let scanned = self.stamp.size;
-        let whole = (scanned / BLOCK as u64) as usize;
-        if !self.suits(subject)
-            || stat.size < scanned
-            || !wanted.is_empty()
-            || subject.masker.is_recorded(subject.path, stat.id)
-        {
-            return Ok(None);
-        }
-        let tail = ((whole - 1) * BLOCK) as u64..scanned;
-        Ok(self.verified(subject, blocks, tail, &mut Vec::new())?.map(|_| whole))
+    /// The hashes of the blocks that need no new scan, if the file looks as if it has only been appended to.
+    fn unchanged_blocks(&self, file: &OpenFile, stat: &Stat) -> Io<Vec<u64>> {
+        let (Checked::Scanned(hashes), Some(_)) = (&self.checked, &self.resume) else { return Ok(Vec::new()) };
+        let (scanned, whole) = (self.stamp.size, self.stamp.size / BLOCK as u64);
+        let appended = self.follows_rules(file)
+            && stat.size >= scanned
+            && file.record(stat).is_none()
+            && self.verified(file, hashes, (whole - 1) * BLOCK as u64..scanned, &mut Vec::new())?.is_some();
+        Ok((0..if appended { whole } else { 0 }).map(|block| hashes.get(block)).collect())
     }
 
     /// Reads the blocks that hold `range`, and returns its place in `buffer` if they have these hashes.
     fn verified(
         &self,
-        subject: &Subject,
+        file: &OpenFile,
         hashes: &Hashes,
         range: Range<u64>,
         buffer: &mut Vec<u8>,
@@ -323,103 +282,35 @@ impl Masking {
         let first = range.start - range.start % BLOCK as u64;
         let length = (end.next_multiple_of(BLOCK as u64).min(self.stamp.size) - first) as usize;
         let bytes = room(buffer, length);
-        let same = backing::read_at(subject.file, bytes, first)? == length
-            && hashes.agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|block| blocks::hash(subject.masker, block)));
+        let same = backing::read_at(file.fd, bytes, first)? == length
+            && hashes.agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|it| blocks::hash(&file.masker.store, it)));
         Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
     }
 
-    /// The view's bytes of `range`. Only bytes that were scanned, or that the agent wrote, are ever served.
-    pub fn read<'b>(&mut self, subject: &Subject, range: Range<u64>, buffer: &'b mut Vec<u8>) -> Io<&'b [u8]> {
-        if !self.suits(subject) || (range.end > self.stamp.size && self.basis.hashes().is_some()) {
-            self.refresh(subject, &Stat::of(subject.file)?)?;
+    /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.
+    pub fn read(&mut self, file: &OpenFile, range: Range<u64>, buffer: &mut Vec<u8>) -> Answer<Range<usize>> {
+        if !self.follows_rules(file) || (range.end > self.stamp.size && self.checked.hashes().is_some()) {
+            self.refresh(file, &file.stat()?)?;
         }
-        let found = match &self.basis {
-            Basis::Blocks(hashes) | Basis::Written(hashes) => self.verified(subject, hashes, range.clone(), buffer)?,
-            Basis::Unscanned => {
-                Some(0..backing::read_at(subject.file, room(buffer, (range.end - range.start) as usize), range.start)?)
+        let found = match &self.checked {
+            Checked::Scanned(hashes) | Checked::Written(hashes) => {
+                self.verified(file, hashes, range.clone(), buffer)?
             }
-            Basis::Unknown => None,
+            Checked::Exempt => {
+                Some(0..backing::read_at(file.fd, room(buffer, (range.end - range.start) as usize), range.start)?)
+            }
+            Checked::No => None,
         };
         let place = match found {
             Some(place) => place,
             None => {
-                *buffer = self.scan(subject, false, range.clone())?;
+                *buffer = self.scan(file, None, range.clone())?;
                 0..buffer.len()
             }
         };
-        let bytes = &mut buffer[place];
-        overlay(&self.spans, range.start, bytes);
-        Ok(bytes)
+        overlay(&self.spans, range.start, &mut buffer[place.clone()]);
+        Ok(place)
     }
-
-    /// Records which findings in a file that the agent has written are its own, so that they stay readable.
-    pub fn settle(&mut self, subject: &Subject) -> Io<()> {
-        let (masker, stat) = (subject.masker, Stat::of(subject.file)?);
-        let has_values = !self.spans.is_empty() || masker.has_values(subject.path, stat.id);
-        let Some(engine) = self.engine.clone().filter(|_| self.is_written() && self.stamp == stat.stamp()) else {
-            return Ok(());
-        };
-        if masker.role == crate::role::Role::Task || stat.nlink == 0 || (stat.size > SETTLED && !has_values) {
-            return Ok(());
-        }
-        let mut pass = Pass::plain(masker, vec![engine.scanner(subject.path)], Vec::new());
-        each_chunk(subject.file, 0..stat.size, |_, chunk| pass.feed(chunk))?;
-        let Scanned { spans: mut own, blocks, digest } = pass.finish();
-        if !self.basis.hashes().is_some_and(|hashes| hashes.agree(0, blocks.iter().copied())) {
-            // Some of it is another process's, so none of it is taken for the agent's.
-            self.doubt();
-            return Ok(());
-        }
-        own.retain(|found| {
-            !self.spans[super::overlapping(&self.spans, found.start..found.end())]
-                .iter()
-                .any(|span| (span.start, span.end()) == (found.start, found.end()))
-        });
-
-        if has_values || !own.is_empty() {
-            let _lock = masker.store.edit_lock()?;
-            if Stat::of(subject.file)?.stamp() != self.stamp {
-                return Ok(());
-            }
-            let masked = if has_values {
-                self.pin(subject, &stat)?.placed.iter().map(|(start, value)| (*start, value.id)).collect()
-            } else {
-                Vec::new()
-            };
-            let exact = Exact { digest, masked, own: own.iter().map(|span| (span.start, span.end())).collect() };
-            masker.store.update(|contents, batch| {
-                let mut record = contents.files.get(&subject.path.into()).cloned().unwrap_or_default();
-                record.own = own
-                    .iter()
-                    .filter(|span| pass::may_be_own(span))
-                    .map(|span| xxhash_rust::xxh3::xxh3_64(&span.placeholder))
-                    .collect();
-                record.exact = Some(exact);
-                batch.file(contents, subject.path.into(), record);
-            })?;
-        } else if Stat::of(subject.file)?.stamp() != self.stamp {
-            return Ok(());
-        }
-        self.basis = Basis::Blocks(blocks.into());
-        Ok(())
-    }
-}
-
-/// Calls `each` with the offset and bytes of each piece of `range`, and returns where the file or the range ended.
-pub(super) fn each_chunk(file: &File, range: Range<u64>, mut each: impl FnMut(u64, &[u8])) -> Io<u64> {
-    CHUNK_BUFFER.with_borrow_mut(|buffer| {
-        let mut offset = range.start;
-        while offset < range.end {
-            let wanted = (range.end - offset).min(CHUNK as u64) as usize;
-            let count = backing::read_at(file, &mut buffer[..wanted], offset)?;
-            each(offset, &buffer[..count]);
-            offset += count as u64;
-            if count < wanted {
-                break;
-            }
-        }
-        Ok(offset)
-    })
 }
 
 /// The first `length` bytes of a buffer that is reused, and so never shrinks.

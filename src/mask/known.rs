@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-use crate::backing::Io;
 use crate::detect::Engine;
 use crate::error::{Context, Result};
+use crate::fault::Answer;
 use crate::secret::Secret;
 use crate::store::Store;
 
@@ -47,7 +47,7 @@ impl KnownValues {
     }
 
     /// The engine, after learning what other sessions have put in the store.
-    pub(super) fn current_engine(&self) -> Io<Arc<Engine>> {
+    pub(super) fn current_engine(&self) -> Answer<Arc<Engine>> {
         let seen = self.values.lock().from_store;
         let contents = self.store.current()?;
         if contents.known.len() != seen {

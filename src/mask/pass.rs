@@ -1,32 +1,34 @@
-//! One pass over a file's real bytes: what the rules find, joined with what the store says must stay masked.
+//! One pass over a file's real bytes. It joins what the rules find with what the store says must stay masked.
 
 use std::collections::hash_map::Entry;
-use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::Masker;
 use super::blocks::{self, BLOCK};
-use super::rights::{self, Finder, Occurrence, Rights, SHORTEST};
-use crate::backing::{Io, Stat};
-use crate::detect::{self, Engine, Scanner, Span};
-use crate::store::{Lock, Mark, Record, Value};
+use super::restorable::{self, Finder, Occurrence, Restorable, SHORTEST};
+use super::spans::filler;
+use crate::backing::Io;
+use crate::detect::{self, Scanner, Span};
+use crate::store::{OccurrenceHash, Record, Store, Value, ValueId};
 
 /// A write that is cut short ends at a multiple of this.
 pub(super) const SECTOR: u64 = 512;
 
-/// A weak span over `range`, for bytes that no one rule covers.
-pub(super) fn filler(range: Range<u64>, rule: Arc<str>) -> Span {
-    let placeholder = detect::weak_placeholder((range.end - range.start) as usize, range.start);
-    Span { start: range.start, placeholder, rule, strong: false }
+/// Why a span is masked.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Rules,
+    Stored(ValueId),
+    /// It holds a part of a value, or several that overlap.
+    Remnant,
 }
 
 pub(super) struct Scanned {
     pub spans: Vec<Span>,
     pub blocks: Vec<u64>,
+    /// A hash of the whole content.
     pub digest: u64,
 }
 
@@ -39,55 +41,27 @@ struct Stored {
 }
 
 pub(super) struct Pass<'a> {
-    masker: &'a Masker,
+    store: &'a Store,
     scanners: Vec<Scanner>,
     stored: Option<Stored>,
     blocks: Vec<u64>,
     length: u64,
-    _lock: Option<Lock>,
 }
 
 impl<'a> Pass<'a> {
-    /// A pass that applies the rules and nothing else.
-    pub fn plain(masker: &'a Masker, scanners: Vec<Scanner>, blocks: Vec<u64>) -> Self {
-        Self { masker, scanners, stored: None, length: (blocks.len() * BLOCK) as u64, blocks, _lock: None }
+    /// A pass that applies the rules and nothing else. The scanners have already seen the blocks with these hashes.
+    pub fn new(store: &'a Store, scanners: Vec<Scanner>, blocks: Vec<u64>) -> Self {
+        Self { store, scanners, stored: None, length: (blocks.len() * BLOCK) as u64, blocks }
     }
 
-    /// A pass over the file `stat` at `path`, or over a content that is in no file.
-    /// `locked` tells that the caller holds the store's edit lock.
-    pub fn new(masker: &'a Masker, engine: &Engine, path: &Path, stat: Option<&Stat>, locked: bool) -> Io<Self> {
-        let twins = stat.map(|stat| masker.protected.twins(path, stat)).unwrap_or_default();
-        let scanners = [path].into_iter().chain(twins.iter().map(AsRef::as_ref)).map(|name| engine.scanner(name));
-        let mut pass = Self::plain(masker, scanners.collect(), Vec::new());
-
-        let store = &masker.store;
-        let look_up = |contents: &crate::store::Contents| {
-            let record = match stat {
-                Some(stat) => contents.record(path, stat.id.into()),
-                None => contents.files.get(&path.into()).cloned(),
-            };
-            record.map(|record| (contents.resolve(&record.rights), record))
-        };
-        let mut known = look_up(&store.cached());
-        if !locked && stat.is_some() && known.as_ref().is_some_and(|(values, _)| !values.is_empty()) {
-            pass._lock = Some(store.edit_lock()?);
-            known = look_up(&*store.current()?);
-        }
-        if let Some((values, record)) = known {
-            let rights = Arc::new(Rights::new(values)?);
-            let torn = record
-                .torn
-                .iter()
-                .filter_map(|&(start, id)| Some((start, rights.get(id)?.clone(), Vec::new())))
-                .collect();
-            pass.stored = Some(Stored { record, finder: Finder::new(rights), torn });
-        }
-        Ok(pass)
-    }
-
-    /// Whether the result rests on the store's values.
-    pub fn has_values(&self) -> bool {
-        self.stored.as_ref().is_some_and(|stored| !stored.record.rights.is_empty())
+    /// Also applies what the store says of the file.
+    pub fn with_record(mut self, record: Option<Record>) -> Io<Self> {
+        let Some(record) = record else { return Ok(self) };
+        let values = self.store.cached().resolve(&record.restorable);
+        let restorable = Arc::new(Restorable::new(values)?);
+        let torn = record.torn.iter().filter_map(|&(start, id)| Some((start, restorable.get(id)?.clone(), Vec::new())));
+        self.stored = Some(Stored { torn: torn.collect(), record, finder: Finder::new(restorable) });
+        Ok(self)
     }
 
     /// The scanners as they are now, to go on from here when the file has grown.
@@ -97,10 +71,10 @@ impl<'a> Pass<'a> {
 
     /// Every piece but the last is a whole number of blocks.
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.masker, block)));
+        self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.store, block)));
         self.scanners.iter_mut().for_each(|scanner| scanner.feed(bytes));
-        if let Some(stored) = self.stored.as_mut().filter(|stored| !stored.record.rights.is_empty()) {
-            stored.finder.feed(&self.masker.store, bytes);
+        if let Some(stored) = self.stored.as_mut().filter(|stored| !stored.record.restorable.is_empty()) {
+            stored.finder.feed(self.store, bytes);
             for (start, value, seen) in &mut stored.torn {
                 let clip = |at: u64| (at.saturating_sub(self.length) as usize).min(bytes.len());
                 seen.extend_from_slice(&bytes[clip(*start)..clip(*start + value.placeholder.len() as u64)]);
@@ -119,50 +93,57 @@ impl<'a> Pass<'a> {
             return Scanned { spans, blocks: self.blocks, digest };
         };
 
-        let rights = finder.rights.clone();
+        let values = finder.restorable.clone();
         let exact = record.exact.as_ref().filter(|exact| exact.digest == digest);
-        let mut kept: Vec<(Span, u64)> = Vec::new();
+        let mut kept: Vec<(Span, Source)> = Vec::new();
         if let Some(exact) = exact {
             found.retain(|span| exact.own.binary_search(&(span.start, span.end())).is_err());
             kept.extend(
-                exact.masked.iter().filter_map(|&(start, id)| Some((rights::span(start, rights.get(id)?), id))),
+                exact
+                    .masked
+                    .iter()
+                    .filter_map(|&(start, id)| Some((restorable::span(start, values.get(id)?), Source::Stored(id)))),
             );
         } else {
             let own: FxHashSet<u64> = record.own.iter().copied().collect();
             found.retain(|span| !(may_be_own(span) && own.contains(&xxh3_64(&span.placeholder))));
-            let occurrences = to_mask(finder.finish(&self.masker.store), &record.marks);
-            kept.extend(occurrences.iter().map(|found| (rights::span(found.start, &found.value), found.value.id)));
+            let occurrences = to_mask(finder.finish(self.store), &record.occurrences);
+            kept.extend(
+                occurrences
+                    .iter()
+                    .map(|found| (restorable::span(found.start, &found.value), Source::Stored(found.value.id))),
+            );
             let fragments = torn.iter().flat_map(|(start, value, seen)| fragments(*start, value, seen, self.length));
-            kept.extend(fragments.map(|span| (span, 0)));
+            kept.extend(fragments.map(|span| (span, Source::Remnant)));
         }
         Scanned { spans: joined(found, kept, exact.is_some()), blocks: self.blocks, digest }
     }
 }
 
-/// Whether a finding is exempt wherever in its file the agent's own value moves to. A weak one is not: a file of
-/// guesses would unmask the password that the user later adds.
+/// Whether a secret that the agent wrote stays readable wherever in its file it moves to. A weak one does not, or the
+/// agent could fill a file with guesses and so unmask the password that the user adds later.
 pub(super) fn may_be_own(span: &Span) -> bool {
     span.strong && &*span.rule != detect::KNOWN_RULE
 }
 
 /// The occurrences to mask: all but those that the agent is known to have been shown, such as its own guesses.
-fn to_mask(occurrences: Vec<Occurrence>, recorded: &[Vec<Mark>]) -> Vec<Occurrence> {
-    let group = |marks: &Vec<Mark>| {
+fn to_mask(occurrences: Vec<Occurrence>, recorded: &[Vec<OccurrenceHash>]) -> Vec<Occurrence> {
+    let group = |hashes: &Vec<OccurrenceHash>| {
         let mut groups: FxHashMap<u64, Vec<bool>> = FxHashMap::default();
-        marks.iter().for_each(|&Mark(hash, masked)| groups.entry(hash).or_default().push(masked));
+        hashes.iter().for_each(|&OccurrenceHash(hash, masked)| groups.entry(hash).or_default().push(masked));
         groups
     };
     let states: Vec<_> = recorded.iter().map(group).collect();
     let mut totals: FxHashMap<u64, usize> = FxHashMap::default();
-    occurrences.iter().filter_map(|found| found.mark).for_each(|mark| *totals.entry(mark).or_default() += 1);
+    occurrences.iter().filter_map(|found| found.hash).for_each(|hash| *totals.entry(hash).or_default() += 1);
 
     let mut seen: FxHashMap<u64, usize> = FxHashMap::default();
     let masked = |found: &Occurrence| {
-        let Some(mark) = found.mark else { return true };
-        let index = *seen.entry(mark).and_modify(|index| *index += 1).or_default();
-        let alike: Vec<&Vec<bool>> = states.iter().filter_map(|state| state.get(&mark)).collect();
+        let Some(hash) = found.hash else { return true };
+        let index = *seen.entry(hash).and_modify(|index| *index += 1).or_default();
+        let alike: Vec<&Vec<bool>> = states.iter().filter_map(|state| state.get(&hash)).collect();
         // Occurrences with the same surroundings are told apart by their order, while their number is the same.
-        let mut in_step = alike.iter().filter(|flags| flags.len() == totals[&mark]).peekable();
+        let mut in_step = alike.iter().filter(|flags| flags.len() == totals[&hash]).peekable();
         match in_step.peek() {
             Some(_) => in_step.any(|flags| flags[index]),
             None => alike.is_empty() || alike.iter().any(|flags| flags.contains(&true)),
@@ -187,38 +168,39 @@ fn fragments(start: u64, value: &Value, seen: &[u8], length: u64) -> Vec<Span> {
     spans
 }
 
-/// Sorted, disjoint spans that cover both lists, in which no placeholder stands for two values.
-/// `kept` come from the store, each with its value's id; with `exact`, they keep their placeholders.
-fn joined(found: Vec<Span>, kept: Vec<(Span, u64)>, exact: bool) -> Vec<Span> {
-    let mut all: Vec<(Span, Option<u64>)> = kept.into_iter().map(|(span, id)| (span, Some(id))).collect();
-    all.extend(found.into_iter().map(|span| (span, None)));
-    all.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end())));
+/// Sorted, disjoint spans that cover both lists, in which no placeholder stands for two values. `kept` come from the
+/// store. If the file is `exact`ly as the agent left it, they keep their placeholders.
+fn joined(found: Vec<Span>, mut kept: Vec<(Span, Source)>, exact: bool) -> Vec<Span> {
+    kept.extend(found.into_iter().map(|span| (span, Source::Rules)));
+    kept.sort_by_key(|(span, _)| (span.start, std::cmp::Reverse(span.end())));
 
-    let mut spans: Vec<(Span, Option<u64>)> = Vec::new();
-    for (span, id) in all {
+    let mut spans: Vec<(Span, Source)> = Vec::new();
+    for (span, source) in kept {
         match spans.last_mut().filter(|(last, _)| last.end() > span.start) {
-            None => spans.push((span, id)),
+            None => spans.push((span, source)),
             // The rules' own placeholder is the one that git's copy of this content has.
             Some(last) if (last.0.start, last.0.end()) == (span.start, span.end()) => {
-                if !exact && id.is_none() && last.1.is_some() && last.0.strong == span.strong {
-                    *last = (span, None);
+                if !exact && source == Source::Rules && last.1 != Source::Rules && last.0.strong == span.strong {
+                    *last = (span, source);
                 }
             }
-            Some((last, Some(_))) if last.end() >= span.end() => {}
+            Some((last, Source::Stored(_) | Source::Remnant)) if last.end() >= span.end() => {}
             // A hash of the agent's text together with a weak value would let it test guesses.
-            Some(last) => *last = (filler(last.0.start..last.0.end().max(span.end()), last.0.rule.clone()), Some(0)),
+            Some(last) => {
+                *last = (filler(last.0.start..last.0.end().max(span.end()), last.0.rule.clone()), Source::Remnant)
+            }
         }
     }
 
-    let mut owners: FxHashMap<Box<[u8]>, Option<u64>> = FxHashMap::default();
+    let mut owners: FxHashMap<Box<[u8]>, Source> = FxHashMap::default();
     let mut order: Vec<usize> = (0..spans.len()).filter(|&index| !spans[index].0.strong).collect();
-    order.sort_by_key(|&index| spans[index].1.is_some() != exact);
+    order.sort_by_key(|&index| (spans[index].1 != Source::Rules) != exact);
     for index in order {
-        let (span, id) = &mut spans[index];
+        let (span, source) = &mut spans[index];
         for attempt in span.start.. {
             match owners.entry(span.placeholder.clone()) {
-                Entry::Vacant(free) => drop(free.insert(*id)),
-                Entry::Occupied(taken) if taken.get() == id && id.is_some_and(|id| id != 0) => {}
+                Entry::Vacant(free) => drop(free.insert(*source)),
+                Entry::Occupied(taken) if taken.get() == source && matches!(source, Source::Stored(_)) => {}
                 // Only very short placeholders can run out.
                 Entry::Occupied(_) if attempt - span.start > 1000 => {}
                 Entry::Occupied(_) => {

@@ -1,4 +1,7 @@
-//! Makes protection follow a file: by its name, by its identity, and by the links that lead to it.
+//! Decides which files are hidden, emptied or read-only.
+//!
+//! The policy protects names. But a file keeps its secrets when it is renamed or linked, so each file that has had a
+//! protected name is remembered by its identity, and the strictest of its names wins.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -30,7 +33,7 @@ pub(super) fn is_reserved(name: &OsStr) -> bool {
     name.eq_ignore_ascii_case(".git") || name.as_bytes().ends_with(OWN_SUFFIX.as_bytes())
 }
 
-struct Marked {
+struct ProtectedFile {
     verdict: Verdict,
     path: PathBuf,
     stamp: Stamp,
@@ -39,11 +42,11 @@ struct Marked {
 #[derive(Default)]
 struct Followed {
     /// Files that have had a protected name during this session.
-    files: FxHashMap<FileId, Marked>,
+    files: FxHashMap<FileId, ProtectedFile>,
     /// Other paths of such files. A path stays here, so that saving a new file over it changes nothing.
     aliases: FxHashMap<PathBuf, Verdict>,
     /// The names of hard-linked files, where the names call for different scans.
-    twins: FxHashMap<u64, Vec<PathBuf>>,
+    link_names: FxHashMap<u64, Vec<PathBuf>>,
 }
 
 pub(crate) struct Protected {
@@ -97,7 +100,7 @@ impl Protected {
         if stat.nlink > 1
             && verdict.unscanned.is_some()
             && followed
-                .twins
+                .link_names
                 .get(&stat.id.ino)
                 .is_some_and(|names| names.iter().any(|name| self.paths.verdict(name, false).unscanned.is_none()))
         {
@@ -105,8 +108,8 @@ impl Protected {
         }
         // With no birth time, a file with one name may be a new one that was given the same inode number.
         let linked = stat.nlink > 1 && !stat.is_dir();
-        let Some(marked) = followed.files.get(&stat.id).filter(|_| stat.id.born != 0 || linked) else { return verdict };
-        let mut inherited = marked.verdict.clone();
+        let Some(noted) = followed.files.get(&stat.id).filter(|_| stat.id.born != 0 || linked) else { return verdict };
+        let mut inherited = noted.verdict.clone();
         drop(followed);
         inherited.read_only = inherited.read_only.filter(|_| linked);
         if tighten(&mut verdict, &inherited) {
@@ -115,7 +118,7 @@ impl Protected {
         verdict
     }
 
-    /// A link named `.env` may be a virtualenv, and one named like a hidden directory stands for it.
+    /// Whether a link must be judged as a directory. One named `.env` may lead to a virtualenv, for example.
     fn may_lead_to_dir(&self, path: &Path, as_file: &Verdict) -> bool {
         self.verdict(path, true).cover != as_file.cover && self.root.join(path).is_dir()
     }
@@ -129,24 +132,25 @@ impl Protected {
         if stat.kind() == FileType::Symlink {
             return self.note_target(path, verdict);
         }
-        let is_new = self.mark(path, stat, verdict);
+        let is_new = self.note_file(path, stat, verdict);
         if !is_new || !stat.is_file() || verdict.cover == Cover::Visible {
             return Vec::new();
         }
         self.values(path, &self.tree, path)
     }
 
-    fn mark(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> bool {
-        let same = |marked: &Marked| marked.stamp == stat.stamp() && marked.verdict.cover >= verdict.cover;
+    /// Returns whether the file is new, has changed, or is now protected more strictly.
+    fn note_file(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> bool {
+        let same = |noted: &ProtectedFile| noted.stamp == stat.stamp() && noted.verdict.cover >= verdict.cover;
         if self.followed.read().files.get(&stat.id).is_some_and(same) {
             return false;
         }
-        let mut marked = Marked { verdict: verdict.clone(), path: path.to_owned(), stamp: stat.stamp() };
+        let mut noted = ProtectedFile { verdict: verdict.clone(), path: path.to_owned(), stamp: stat.stamp() };
         let files = &mut self.followed.write().files;
         if let Some(earlier) = files.get(&stat.id).filter(|_| stat.id.born != 0 || stat.nlink > 1) {
-            tighten(&mut marked.verdict, &earlier.verdict);
+            tighten(&mut noted.verdict, &earlier.verdict);
         }
-        files.insert(stat.id, marked);
+        files.insert(stat.id, noted);
         true
     }
 
@@ -173,7 +177,7 @@ impl Protected {
             place = inside;
         }
         let covered = verdict.cover != Cover::Visible;
-        if covered && self.mark(place, &stat, verdict) && stat.is_file() {
+        if covered && self.note_file(place, &stat, verdict) && stat.is_file() {
             self.values(link, &machine, from_top)
         } else {
             Vec::new()
@@ -187,7 +191,7 @@ impl Protected {
 
     /// The strong values of the protected files that have changed since they were last read.
     pub fn changed_values(&self) -> Vec<Secret> {
-        let paths: Vec<PathBuf> = self.followed.read().files.values().map(|marked| marked.path.clone()).collect();
+        let paths: Vec<PathBuf> = self.followed.read().files.values().map(|noted| noted.path.clone()).collect();
         let again = |path: &PathBuf| {
             let stat = backing::present(self.tree.stat(path)).ok()??;
             Some(self.note(path, &stat, &self.verdict_of(path, &stat)))
@@ -201,14 +205,14 @@ impl Protected {
             .read()
             .files
             .values()
-            .any(|marked| marked.verdict.cover != Cover::Visible && marked.path.starts_with(dir))
+            .any(|noted| noted.verdict.cover != Cover::Visible && noted.path.starts_with(dir))
     }
 
     /// Learns that a directory has moved.
     pub fn moved(&self, from: &Path, to: &Path) {
         let followed = &mut *self.followed.write();
         let paths =
-            followed.files.values_mut().map(|marked| &mut marked.path).chain(followed.twins.values_mut().flatten());
+            followed.files.values_mut().map(|noted| &mut noted.path).chain(followed.link_names.values_mut().flatten());
         for path in paths {
             if let Ok(below) = path.strip_prefix(from) {
                 *path = to.join(below).components().collect();
@@ -216,7 +220,7 @@ impl Protected {
         }
     }
 
-    pub(super) fn marked_inodes(&self) -> FxHashSet<u64> {
+    pub(super) fn protected_inodes(&self) -> FxHashSet<u64> {
         self.followed.read().files.keys().map(|id| id.ino).collect()
     }
 
@@ -224,15 +228,15 @@ impl Protected {
         self.followed.read().aliases.keys().cloned().collect()
     }
 
-    pub(super) fn set_twins(&self, ino: u64, names: Vec<PathBuf>) {
-        self.followed.write().twins.insert(ino, names);
+    pub(super) fn set_link_names(&self, ino: u64, names: Vec<PathBuf>) {
+        self.followed.write().link_names.insert(ino, names);
     }
 
-    /// The names that a file must be scanned under besides `path`.
-    pub(super) fn twins(&self, path: &Path, stat: &Stat) -> Vec<PathBuf> {
+    /// The names that the file at `path` is scanned under. Its other hard links count, since a name selects rules.
+    pub(super) fn names_to_scan(&self, path: &Path, stat: &Stat) -> Vec<PathBuf> {
         let followed = self.followed.read();
-        let names = followed.twins.get(&stat.id.ino).filter(|_| stat.nlink > 1);
-        names.into_iter().flatten().filter(|name| *name != path).cloned().collect()
+        let others = followed.link_names.get(&stat.id.ino).filter(|_| stat.nlink > 1).into_iter().flatten();
+        [path.to_owned()].into_iter().chain(others.filter(|name| *name != path).cloned()).collect()
     }
 }
 

@@ -70,13 +70,13 @@ impl Protected {
         self.tree.walk(start, threads, visit);
 
         let linked = std::mem::take(&mut *census.lock()).linked();
-        let (marked, mut other_names) = (self.marked_inodes(), Vec::new());
+        let (noted, mut other_names) = (self.protected_inodes(), Vec::new());
         for (ino, names) in linked {
             let treatment = |name: &PathBuf| (Kind::of(name), self.paths.verdict(name, false).unscanned.is_some());
-            if marked.contains(&ino) {
+            if noted.contains(&ino) {
                 other_names.extend(names);
             } else if names.iter().any(|name| treatment(name) != treatment(&names[0])) {
-                self.set_twins(ino, names);
+                self.set_link_names(ino, names);
             }
         }
         other_names.extend(self.aliases().into_iter().filter(|alias| alias.starts_with(start)));

@@ -14,7 +14,7 @@ use crate::error::{Context, Result};
 use crate::mask::Masker;
 use crate::policy::paths::Cover;
 use crate::secret::Secret;
-use crate::store::{Key, Value};
+use crate::store::{Key, TextId, Value, ValueId};
 use crate::text::{count, shown};
 
 /// The values of a larger file are taken to be still in it.
@@ -38,9 +38,9 @@ struct Holding {
 
 fn holdings(masker: &Masker) -> Result<Vec<Holding>> {
     let contents = masker.store.current().context(|| "cannot read the store")?;
-    let mut all: BTreeMap<u64, Holding> = BTreeMap::new();
+    let mut all: BTreeMap<ValueId, Holding> = BTreeMap::new();
     for (key, record) in &contents.files {
-        for value in contents.resolve(&record.rights) {
+        for value in contents.resolve(&record.restorable) {
             let holding = all.entry(value.id).or_insert(Holding { value, paths: Vec::new(), linked: false });
             match key {
                 Key::Path(path) => holding.paths.push(path.clone()),
@@ -126,7 +126,7 @@ fn item(masker: &Masker, left: Left) -> Item {
     details
         .extend((left.values.len() > MOST_DETAILS).then(|| format!("and {} more", left.values.len() - MOST_DETAILS)));
     Item {
-        id: short_id(left.values.iter().fold(0, |all, value| all ^ value.id)),
+        id: short_id(left.values.iter().fold(0, |all, value| all ^ value.id.0)),
         kind: "value",
         path: shown(&left.path),
         summary: format!("{} left the file", count(left.values.len(), "value")),
@@ -143,7 +143,7 @@ fn text_of(masker: &Masker, value: &Value) -> Vec<u8> {
 impl Left {
     /// Keeps the values in the order in which they were stored and stood, each secret in each place once.
     fn new(masker: &Masker, path: PathBuf, mut values: Vec<Arc<Value>>) -> Self {
-        let mut first_stored: FxHashMap<u64, jiff::Timestamp> = FxHashMap::default();
+        let mut first_stored: FxHashMap<TextId, jiff::Timestamp> = FxHashMap::default();
         for value in &values {
             first_stored.entry(value.text).and_modify(|time| *time = value.time.min(*time)).or_insert(value.time);
         }
@@ -156,25 +156,25 @@ impl Left {
     /// Puts each value back where it was, as nearly as the file still allows.
     pub fn restore(&self, masker: &Masker) -> Result<String> {
         let (tree, fail) = (masker.tree(), || format!("cannot restore {}", shown(&self.path)));
-        let _lock = masker.store.edit_lock().context(fail)?;
+        let _lock = masker.store.lock_all_files().context(fail)?;
         let stat = present(tree.stat(&self.path)).context(fail)?;
         let mut content = present(tree.read(&self.path, LIMIT)).context(fail)?.unwrap_or_default();
         let contents = masker.store.current().context(fail)?;
         let record = contents.files.get(&self.path.as_path().into()).cloned().unwrap_or_default();
-        let rights = contents.resolve(&record.rights);
+        let restorable = contents.resolve(&record.restorable);
         drop(contents);
 
-        let mut placed: FxHashSet<u64> = FxHashSet::default();
+        let mut placed: FxHashSet<ValueId> = FxHashSet::default();
         let latest_whole = self.values.iter().rev().find(|value| value.whole);
         if let Some(latest) = latest_whole.filter(|_| content.trim_ascii().is_empty()) {
-            content = real_text(&text_of(masker, latest), latest, &rights);
+            content = real_text(&text_of(masker, latest), latest, &restorable);
             placed.extend(
                 self.values.iter().filter(|value| content.contains_str(value.secret.expose())).map(|value| value.id),
             );
         }
         for value in self.values.iter().filter(|value| !placed.contains(&value.id)) {
             let text = text_of(masker, value);
-            content = put_back(&content, value, &text, &real_text(&text, value, &rights));
+            content = put_back(&content, value, &text, &real_text(&text, value, &restorable));
         }
         let mode = stat.map(|stat| stat.permissions()).or(record.holder.map(|(_, mode)| mode)).unwrap_or(0o600);
         tree.replace(&self.path, Secret::new(content).expose(), mode).context(fail)?;
@@ -182,7 +182,7 @@ impl Left {
     }
 
     pub fn prune(&self, masker: &Masker) -> Result<String> {
-        let ids: FxHashSet<u64> = self.values.iter().map(|value| value.id).collect();
+        let ids: FxHashSet<ValueId> = self.values.iter().map(|value| value.id).collect();
         let (linked, free): (Vec<Holding>, Vec<Holding>) =
             holdings(masker)?.into_iter().filter(|held| ids.contains(&held.value.id)).partition(|held| held.linked);
         // Under another name, a file may still hold such a value with nothing else to mask it.
@@ -195,9 +195,9 @@ impl Left {
 }
 
 /// A stored text with its values back in it. Those that were stored with `value` win.
-fn real_text(text: &[u8], value: &Value, rights: &[Arc<Value>]) -> Vec<u8> {
+fn real_text(text: &[u8], value: &Value, restorable: &[Arc<Value>]) -> Vec<u8> {
     let (together, others): (Vec<&Arc<Value>>, Vec<&Arc<Value>>) =
-        rights.iter().rev().partition(|other| other.text == value.text);
+        restorable.iter().rev().partition(|other| other.text == value.text);
     let all = [value].into_iter().chain(together.into_iter().chain(others).map(AsRef::as_ref));
     all.fold(text.to_vec(), |text, value| text.replace(&value.placeholder, value.secret.expose()))
 }
@@ -242,7 +242,7 @@ fn put_back(content: &[u8], value: &Value, masked: &[u8], real: &[u8]) -> Vec<u8
 
 /// Forgets the values that are still in their files and that the rules mask without the store. Returns how many.
 pub(crate) fn prune_unneeded(masker: &Masker) -> Result<usize> {
-    let _lock = masker.store.edit_lock().context(|| "cannot lock the store")?;
+    let _lock = masker.store.lock_all_files().context(|| "cannot lock the store")?;
     let (mut files, rules) = (Files::new(masker), masker.known.engine().with_known(&[]));
     let mut unneeded = FxHashSet::default();
     for Holding { value, paths, linked } in holdings(masker)? {

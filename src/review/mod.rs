@@ -88,7 +88,7 @@ impl Item {
     }
 
     /// Carries out a decision, and says what was done.
-    pub fn settle(&self, project: &Project, masker: &Arc<Masker>, decision: Decision) -> Result<String> {
+    pub fn decide(&self, project: &Project, masker: &Arc<Masker>, decision: Decision) -> Result<String> {
         match (&self.subject, decision) {
             (Subject::Edit(edit), Decision::Accept) => edit.accept(project, masker),
             (Subject::Edit(edit), Decision::Discard) => edit.discard(project, masker),

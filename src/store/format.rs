@@ -28,7 +28,7 @@ pub(super) enum Line {
     Value(Arc<Value>),
     /// Masked text that values stood in.
     Text {
-        id: u64,
+        id: TextId,
         #[serde(with = "hex")]
         bytes: Vec<u8>,
     },
@@ -40,10 +40,18 @@ pub(super) enum Line {
     Known(#[serde(with = "secret")] Secret),
 }
 
+/// A keyed hash of a value, its placeholder and the path that it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ValueId(pub u64);
+
+/// A keyed hash of a masked text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct TextId(pub u64);
+
 /// A real value and the placeholder that stands for it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Value {
-    pub id: u64,
+    pub id: ValueId,
     /// The file that it came from.
     #[serde(with = "path")]
     pub origin: PathBuf,
@@ -53,11 +61,11 @@ pub(crate) struct Value {
     pub secret: Secret,
     pub rule: Arc<str>,
     pub strong: bool,
-    /// Never reported as having left: git's history has it, or the user has let it go.
+    /// `review` never reports that it has left its file, because git's history has it or the user has let it go.
     pub quiet: bool,
     pub time: jiff::Timestamp,
     /// The id of its masked text: the whole file, or the line if the file was large.
-    pub text: u64,
+    pub text: TextId,
     pub whole: bool,
 }
 
@@ -69,7 +77,7 @@ impl Value {
 
 /// A file by identity. The device is left out, since its number can change at a reboot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Inode(u64, i64);
+pub(crate) struct Inode(pub(super) u64, i64);
 
 impl Inode {
     /// Stands for a file that has left its path.
@@ -98,20 +106,23 @@ impl From<&Path> for Key {
 
 /// An occurrence of a guessable value: a keyed hash of it with the bytes around it, and whether it is masked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Mark(pub u64, pub bool);
+pub(crate) struct OccurrenceHash(pub u64, pub bool);
 
 /// What is known of one file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Record {
     /// The values whose placeholders are restored here. Where two share a placeholder, the later wins.
-    pub rights: Vec<u64>,
+    #[serde(rename = "rights")]
+    pub restorable: Vec<ValueId>,
     /// The file that last held these values, and its mode.
     pub holder: Option<(Inode, u32)>,
-    /// The marks in file order: one list, or while a write is under way, the lists before and after it.
-    pub marks: Vec<Vec<Mark>>,
+    /// The occurrences of guessable values, in file order. There is one list, except while a write is under way: then
+    /// there are the lists before and after it.
+    #[serde(rename = "marks")]
+    pub occurrences: Vec<Vec<OccurrenceHash>>,
     /// Offsets and values that a write under way could leave in part.
-    pub torn: Vec<(u64, u64)>,
+    pub torn: Vec<(u64, ValueId)>,
     /// Hashes of the placeholders of strong values that the agent wrote itself.
     pub own: Vec<u64>,
     pub exact: Option<Exact>,
@@ -122,7 +133,7 @@ pub(crate) struct Record {
 pub(crate) struct Exact {
     pub digest: u64,
     /// The offset and value of each masked span.
-    pub masked: Vec<(u64, u64)>,
+    pub masked: Vec<(u64, ValueId)>,
     /// The start and end of each finding that the agent wrote itself.
     pub own: Vec<(u64, u64)>,
 }

@@ -1,7 +1,6 @@
 //! The store's file: checksummed lines that several processes append to under a lock.
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
@@ -9,27 +8,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use zeroize::Zeroizing;
 
 use super::format::Line;
+use super::lock::Lock;
 use crate::backing::{self, Errno, Io, Stat, Tree, errno};
 
 pub(super) const NAME: &str = "journal";
-
-/// An exclusive lock among threads and processes, held until it is dropped.
-pub(crate) struct Lock(File);
-
-impl Lock {
-    pub(super) fn take(path: &Path) -> Io<Self> {
-        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path).map_err(errno)?;
-        rustix::io::retry_on_intr(|| rustix::fs::flock(&file, rustix::fs::FlockOperation::LockExclusive))?;
-        Ok(Self(file))
-    }
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // A child that is between fork and exec shares the descriptor, and would keep the lock.
-        let _ = self.0.unlock();
-    }
-}
 
 pub(super) enum Unreadable {
     Io(Errno),
@@ -63,7 +45,7 @@ impl Journal {
     }
 
     pub fn lock(&self) -> Io<Lock> {
-        Lock::take(&self.dir.join("lock"))
+        Lock::whole(&self.dir.join("lock"))
     }
 
     pub fn is_current(&self) -> bool {

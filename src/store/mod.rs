@@ -1,7 +1,11 @@
-//! The store: the real values of files that the agent has changed, and which placeholders each path may restore.
+//! The store: the real values of the files that the agent has changed, and which of them each path may restore.
+//!
+//! Every session of a project shares it. Each keeps the [`Contents`] in memory, and catches up with the lines that others
+//! have appended to the journal.
 
 mod format;
 mod journal;
+mod lock;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,24 +14,27 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backing::{self, Errno, Io};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::fault::{Answer, Fault, Wait};
 use crate::secret::Secret;
 use crate::state::State;
 use crate::text::shown;
 use format::Line;
-pub(crate) use format::{Exact, Inode, Key, Mark, Record, Value};
-pub(crate) use journal::Lock;
+pub(crate) use format::{Exact, Inode, Key, OccurrenceHash, Record, TextId, Value, ValueId};
 use journal::{Journal, Unreadable};
+pub(crate) use lock::{Lock, bytes as byte_lock};
 
 /// The journal is rewritten once it has grown this much beyond twice its last rewritten size.
 const SLACK: u64 = 1 << 20;
+
+const EDIT_LOCK: &str = "edit-lock";
 
 /// Everything in the store.
 #[derive(Default)]
 pub(crate) struct Contents {
     key: [u8; 32],
-    pub values: FxHashMap<u64, Arc<Value>>,
-    pub texts: FxHashMap<u64, Vec<u8>>,
+    pub values: FxHashMap<ValueId, Arc<Value>>,
+    pub texts: FxHashMap<TextId, Vec<u8>>,
     pub files: FxHashMap<Key, Record>,
     /// For each holder, the record that named it last.
     holders: FxHashMap<Inode, Key>,
@@ -51,7 +58,7 @@ impl Contents {
         }
     }
 
-    /// The record of the file `inode` at `path`, with the rights of every name that it is known by.
+    /// The record of the file `inode` at `path`, with the restorable values of every name that it is known by.
     pub fn record(&self, path: &Path, inode: Inode) -> Option<Record> {
         if self.files.is_empty() {
             return None;
@@ -62,24 +69,24 @@ impl Contents {
             [as_holder, self.files.get(&Key::Inode(inode)), self.files.get(&path.into())].into_iter().flatten();
         let mut merged = records.next()?.clone();
         for other in records {
-            merged.rights = joined(&other.rights, &merged.rights);
+            merged.restorable = joined(&other.restorable, &merged.restorable);
         }
         Some(merged)
     }
 
-    pub fn has_rights(&self, path: &Path) -> bool {
-        !self.values.is_empty() && self.files.get(&path.into()).is_some_and(|record| !record.rights.is_empty())
+    pub fn restores_at(&self, path: &Path) -> bool {
+        !self.values.is_empty() && self.files.get(&path.into()).is_some_and(|record| !record.restorable.is_empty())
     }
 
-    pub fn resolve(&self, ids: &[u64]) -> Vec<Arc<Value>> {
+    pub fn resolve(&self, ids: &[ValueId]) -> Vec<Arc<Value>> {
         ids.iter().filter_map(|id| self.values.get(id).cloned()).collect()
     }
 }
 
 /// Both lists without repeats, in an order in which `later` wins.
-pub(crate) fn joined(earlier: &[u64], later: &[u64]) -> Vec<u64> {
+pub(crate) fn joined(earlier: &[ValueId], later: &[ValueId]) -> Vec<ValueId> {
     let mut seen = FxHashSet::default();
-    let mut all: Vec<u64> = earlier.iter().chain(later).rev().copied().filter(|&id| seen.insert(id)).collect();
+    let mut all: Vec<ValueId> = earlier.iter().chain(later).rev().copied().filter(|&id| seen.insert(id)).collect();
     all.reverse();
     all
 }
@@ -97,7 +104,14 @@ impl Batch {
         self.durable = true;
     }
 
-    pub fn text(&mut self, id: u64, bytes: Vec<u8>) {
+    /// Adds a value unless the store has it.
+    pub fn new_value(&mut self, contents: &Contents, value: &Arc<Value>) {
+        if !contents.values.contains_key(&value.id) {
+            self.value(value.clone());
+        }
+    }
+
+    pub fn text(&mut self, id: TextId, bytes: Vec<u8>) {
         self.lines.push(Line::Text { id, bytes });
     }
 
@@ -106,13 +120,13 @@ impl Batch {
         self.durable = true;
     }
 
-    /// Sets a file's record. New rights reach the disk before the change that needs them; the rest fails closed if
-    /// it is lost.
+    /// Sets a file's record. Its restorable values reach the disk before the change that needs them. If the rest is
+    /// lost in a power cut, more is masked and nothing else happens.
     pub fn file(&mut self, contents: &Contents, at: Key, record: Record) {
         let empty = Record::default();
         let old = contents.files.get(&at).unwrap_or(&empty);
         if *old != record {
-            self.durable |= !record.rights.is_empty() && old.rights != record.rights;
+            self.durable |= !record.restorable.is_empty() && old.restorable != record.restorable;
             self.lines.push(Line::File { at, record });
         }
     }
@@ -138,7 +152,7 @@ impl Inner {
     }
 
     /// Writes the journal anew with only what is still referred to.
-    fn rewrite(&mut self, lock: &Lock, forget: &FxHashSet<u64>) -> Result<(), Unreadable> {
+    fn rewrite(&mut self, lock: &Lock, forget: &FxHashSet<ValueId>) -> Result<(), Unreadable> {
         let contents = &self.contents;
         let mut files: Vec<(Key, Record)> =
             contents.files.iter().map(|(at, record)| (at.clone(), record.clone())).collect();
@@ -147,14 +161,14 @@ impl Inner {
             record.holder.is_some_and(|(inode, _)| contents.holders.get(&inode) == Some(at))
         });
         for (_, record) in &mut files {
-            record.rights.retain(|id| !forget.contains(id));
+            record.restorable.retain(|id| !forget.contains(id));
         }
         files.retain(|(_, record)| {
-            !record.rights.is_empty() || record.exact.as_ref().is_some_and(|exact| !exact.own.is_empty())
+            !record.restorable.is_empty() || record.exact.as_ref().is_some_and(|exact| !exact.own.is_empty())
         });
-        let used: FxHashSet<u64> = files.iter().flat_map(|(_, record)| record.rights.iter().copied()).collect();
+        let used: FxHashSet<ValueId> = files.iter().flat_map(|(_, record)| record.restorable.iter().copied()).collect();
         let values = contents.resolve(&Vec::from_iter(used));
-        let texts: FxHashSet<u64> = values.iter().map(|value| value.text).collect();
+        let texts: FxHashSet<TextId> = values.iter().map(|value| value.text).collect();
 
         let mut lines = vec![Line::Store { version: format::VERSION, key: self.seed.clone() }];
         lines.extend(
@@ -198,7 +212,7 @@ impl Store {
             }
             Ok(inner)
         };
-        let inner = load().map_err(|cause| Error::failure(advice(&dir, &cause)))?;
+        let inner = load().map_err(|cause| Error::new(ErrorKind::State, advice(&dir, &cause)))?;
         Ok(Self { key: inner.contents.key, inner: Mutex::new(inner), dir })
     }
 
@@ -224,7 +238,7 @@ impl Store {
     }
 
     /// The contents, with what other processes have added.
-    pub fn current(&self) -> Io<MappedMutexGuard<'_, Contents>> {
+    pub fn current(&self) -> Answer<MappedMutexGuard<'_, Contents>> {
         let mut inner = self.inner.lock();
         if !inner.journal.is_current() {
             self.locked(&mut inner)?;
@@ -233,7 +247,7 @@ impl Store {
     }
 
     /// Stores the changes that `change` makes in view of the current contents.
-    pub fn update<T>(&self, change: impl FnOnce(&Contents, &mut Batch) -> T) -> Io<T> {
+    pub fn update<T>(&self, change: impl FnOnce(&Contents, &mut Batch) -> T) -> Answer<T> {
         let mut inner = self.inner.lock();
         let lock = self.locked(&mut inner)?;
         let mut batch = Batch::default();
@@ -251,29 +265,33 @@ impl Store {
     }
 
     /// Removes values from the disk.
-    pub fn forget(&self, values: &FxHashSet<u64>) -> Io<()> {
+    pub fn forget(&self, values: &FxHashSet<ValueId>) -> Answer<()> {
         let mut inner = self.inner.lock();
         let lock = self.locked(&mut inner)?;
-        inner.rewrite(&lock, values).map_err(|cause| self.report(&cause))
+        inner.rewrite(&lock, values).map_err(|cause| self.fault(&cause))
     }
 
-    /// Keeps a file and its record in step: held while either changes, and while both are read.
-    pub fn edit_lock(&self) -> Io<Lock> {
-        Lock::take(&self.dir.join("edit-lock"))
+    /// Takes a file's edit lock, which keeps the file and its record in step. It is held while either changes, and
+    /// while both are read.
+    pub fn lock_file(&self, file: Inode, wait: Wait) -> Answer<Lock> {
+        let lock = Lock::numbered(&self.dir.join(EDIT_LOCK), file.0, wait);
+        lock.map_err(|errno| if errno == Errno::AGAIN { Fault::WouldBlock } else { errno.into() })
     }
 
-    fn locked(&self, inner: &mut Inner) -> Io<Lock> {
+    /// Takes the edit lock of every file.
+    pub fn lock_all_files(&self) -> Io<Lock> {
+        Lock::whole(&self.dir.join(EDIT_LOCK))
+    }
+
+    fn locked(&self, inner: &mut Inner) -> Answer<Lock> {
         let lock = inner.journal.lock()?;
-        inner.catch_up(&lock).map_err(|cause| self.report(&cause))?;
+        inner.catch_up(&lock).map_err(|cause| self.fault(&cause))?;
         Ok(lock)
     }
 
-    fn report(&self, cause: &Unreadable) -> Errno {
-        tracing::error!("{}", advice(&self.dir, cause));
-        match cause {
-            Unreadable::Io(errno @ (Errno::NOSPC | Errno::DQUOT)) => *errno,
-            _ => Errno::IO,
-        }
+    fn fault(&self, cause: &Unreadable) -> Fault {
+        let errno = if let Unreadable::Io(full @ (Errno::NOSPC | Errno::DQUOT)) = cause { *full } else { Errno::IO };
+        Fault::Broken(errno, advice(&self.dir, cause))
     }
 }
 

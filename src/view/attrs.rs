@@ -7,12 +7,16 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Timespec, Timestamps, Uid, XattrFlags};
 
+use super::View;
+use super::files::SetIds;
+use super::ids::{HandleId, NodeId};
 use super::nodes::Layer;
-use super::resolve::Target;
-use super::{Attr, Caller, Request, View};
+use super::request::{Caller, Request};
+use super::resolve::{Attr, Target};
 use crate::audit::Action;
 use crate::backing::{Errno, Io, Stat, by_descriptor};
-use crate::mask::Masking;
+use crate::fault::{Answer, Fault};
+use crate::mask::{FileMask, OpenFile, Writable};
 
 /// The most that an attribute's value or the list of names can hold.
 const XATTR_MAX: usize = 64 << 10;
@@ -32,13 +36,13 @@ pub(crate) struct Changes {
     pub atime: Option<Time>,
     pub mtime: Option<Time>,
     /// The open file that the change is made through.
-    pub handle: Option<u64>,
-    pub kill_suid: bool,
+    pub handle: Option<HandleId>,
+    pub set_ids: SetIds,
 }
 
 impl View {
-    pub fn attributes(&self, id: u64) -> Io<Attr> {
-        let _paths = self.paths.read();
+    pub fn attributes(&self, caller: &Caller, id: NodeId) -> Answer<Attr> {
+        let _claim = self.claim_node(caller.wait, id)?;
         let (stat, is_copy) = match self.private_entry(id)? {
             Some((_, entry)) => (entry.stat, entry.has_copy),
             None => {
@@ -51,40 +55,41 @@ impl View {
     }
 
     /// The file that a change to a node's attributes goes to. For an emptied file, that is its private copy.
-    fn changeable(&self, request: Request, id: u64) -> Io<Target> {
-        let _paths = self.paths.read();
+    fn changeable(&self, request: Request, id: NodeId) -> Answer<Target> {
+        let _claim = self.claim_node(request.caller.wait, id)?;
         if let Some((path, entry)) = self.private_entry(id)? {
-            request.may_change(&path, entry.layer, &entry.verdict, Errno::PERM)?;
-            self.copy_up(&path, &entry)?;
+            self.copy_up(&request.may_change(&path, entry.layer, &entry.verdict, Errno::PERM)?, &entry)?;
         }
         let target = self.target(id)?;
-        request.may_change(
-            &target.path,
-            target.layer,
-            &self.verdict_now(&target.path, target.layer, &target.stat)?,
-            Errno::PERM,
-        )?;
+        let verdict = self.verdict_now(&target.path, target.layer, &target.stat)?;
+        request.may_change(&target.path, target.layer, &verdict, Errno::PERM)?;
         Ok(target)
     }
 
-    /// Makes a change that leaves a file's content alone, so that its masking stays true. Returns the new attributes.
-    fn restamping(&self, caller: &Caller, id: u64, target: &Target, change: impl FnOnce() -> Io<()>) -> Io<Stat> {
+    /// Makes a change that leaves a file's content alone, so that its mask stays true. Returns the new attributes.
+    fn restamping(
+        &self,
+        caller: &Caller,
+        id: NodeId,
+        target: &Target,
+        change: impl FnOnce() -> Io<()>,
+    ) -> Answer<Stat> {
         let content = self.nodes.lock().get(id)?.content.clone();
-        let mut masking = content.as_ref().map(|content| content.lock(caller.patient)).transpose()?;
-        let before = if masking.as_ref().is_none_or(|masking| masking.describes(&target.stat)) {
+        let mut mask = content.as_ref().map(|content| content.lock(caller.wait)).transpose()?;
+        let before = if mask.as_ref().is_none_or(|mask| mask.describes(&target.stat)) {
             target.stat
         } else {
             Stat::of(&target.fd)?
         };
         let changed = change();
         let after = Stat::of(&target.fd)?;
-        if let Some(masking) = &mut masking {
-            masking.restamp(&before, &after);
+        if let Some(mask) = &mut mask {
+            mask.restamp(&before, &after);
         }
-        changed.map(|()| after)
+        Ok(changed.map(|()| after)?)
     }
 
-    pub fn set_attributes(&self, caller: &Caller, id: u64, changes: &Changes) -> Io<Attr> {
+    pub fn set_attributes(&self, caller: &Caller, id: NodeId, changes: &Changes) -> Answer<Attr> {
         let request = self.request(caller, if changes.size.is_some() { "truncate" } else { "setattr" });
         let target = self.changeable(request, id)?;
         let locks_out = changes.mode.is_some_and(|mode| mode & 0o500 != 0o500) && target.stat.is_dir();
@@ -99,27 +104,27 @@ impl View {
         self.attr(&mut self.nodes.lock(), id, stat, target.layer == Layer::Private)
     }
 
-    fn truncate(&self, request: Request, id: u64, size: u64, changes: &Changes) -> Io<()> {
-        let resize = |masking: &mut Masking, subject: &crate::mask::Subject| {
-            masking.resize(subject, size)?;
-            if changes.kill_suid { self.kill_suid(id, subject.file, masking) } else { Ok(()) }
+    fn truncate(&self, request: Request, id: NodeId, size: u64, changes: &Changes) -> Answer<()> {
+        let resize = |mask: &mut FileMask, open: &OpenFile, allowed: &Writable| {
+            mask.edit(open, allowed)?.resize(size)?;
+            self.apply_set_ids(id, open.fd, mask, changes.set_ids)
         };
         if let Some(handle) = changes.handle {
-            return self.with_file(request, &*self.handle(handle)?, true, resize);
+            return self.change_file(request, &*self.handle(handle)?, resize);
         }
         let content = self.content(id)?;
-        let mut masking = content.lock(request.caller.patient)?;
+        let mut mask = content.lock(request.caller.wait)?;
         let (path, layer, file, stat) = self.open_node(id, OFlags::RDWR)?;
         let verdict = self.verdict_now(&path, layer, &stat)?;
-        let subject = self.subject(request.caller, &path, layer, &verdict, &file);
-        masking.refresh(&subject, &stat)?;
-        match masking.rule() {
+        let open = self.open_file(request.caller, &path, layer, &verdict, &file);
+        mask.refresh(&open, &stat)?;
+        match mask.rule() {
             _ if layer == Layer::Private => request.record(Action::Emptied, &path, verdict.pattern()),
             Some(rule) => request.record(Action::Redacted, &path, rule),
             None => {}
         }
-        resize(&mut masking, &subject)?;
-        self.written(id);
+        resize(&mut mask, &open, &request.may_change(&path, layer, &verdict, Errno::PERM)?)?;
+        self.note_written(id);
         Ok(())
     }
 
@@ -127,7 +132,7 @@ impl View {
         let path = by_descriptor(&target.fd);
         // With `own_ids` the caller knows no other owner, so "give it to me" must change nothing.
         let (uid, gid) = if self.options.own_ids { (None, None) } else { (changes.uid, changes.gid) };
-        if uid.is_some() || gid.is_some() || (changes.kill_suid && changes.size.is_none()) {
+        if uid.is_some() || gid.is_some() || (changes.set_ids == SetIds::Clear && changes.size.is_none()) {
             fs::chownat(&target.fd, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
         }
         if let Some(mode) = changes.mode {
@@ -149,21 +154,24 @@ impl View {
     }
 
     /// Clears the set-id bits, as a write by an ordinary user does. A privileged daemon's own write would keep them.
-    pub(super) fn kill_suid(&self, id: u64, file: &File, masking: &mut Masking) -> Io<()> {
+    pub(super) fn apply_set_ids(&self, id: NodeId, file: &File, mask: &mut FileMask, set_ids: SetIds) -> Answer<()> {
+        if set_ids == SetIds::Keep {
+            return Ok(());
+        }
         let before = Stat::of(file)?;
         let bits = libc::S_ISUID | if before.mode & libc::S_IXGRP == 0 { 0 } else { libc::S_ISGID };
         if before.mode & bits != 0 {
             // Where the daemon may not do this, it is not privileged, and the real filesystem does it.
             let _ = fs::fchmod(file, Mode::from_raw_mode(before.permissions() & !bits));
-            masking.restamp(&before, &Stat::of(file)?);
+            mask.restamp(&before, &Stat::of(file)?);
             self.drop_attrs(id);
         }
         Ok(())
     }
 
     /// The file behind a node for reading its attributes. An emptied one with no private copy has none to show.
-    fn readable(&self, id: u64) -> Io<Option<Target>> {
-        let _paths = self.paths.read();
+    fn readable(&self, caller: &Caller, id: NodeId) -> Answer<Option<Target>> {
+        let _claim = self.claim_node(caller.wait, id)?;
         if self.private_entry(id)?.is_some_and(|(_, entry)| !entry.has_copy) {
             return Ok(None);
         }
@@ -172,16 +180,18 @@ impl View {
         Ok(Some(target))
     }
 
-    pub fn read_link(&self, id: u64) -> Io<Vec<u8>> {
-        Ok(fs::readlinkat(self.readable(id)?.ok_or(Errno::INVAL)?.fd, "", Vec::new())?.into_bytes())
+    pub fn read_link(&self, caller: &Caller, id: NodeId) -> Answer<Vec<u8>> {
+        let target =
+            self.readable(caller, id)?.ok_or_else(|| Fault::new(Errno::INVAL, "an emptied file is no link"))?;
+        Ok(fs::readlinkat(target.fd, "", Vec::new())?.into_bytes())
     }
 
-    pub fn filesystem(&self) -> Io<StatVfs> {
-        fs::fstatvfs(self.masker.tree().dir(Path::new(""))?)
+    pub fn filesystem(&self) -> Answer<StatVfs> {
+        Ok(fs::fstatvfs(self.masker.tree().dir(Path::new(""))?)?)
     }
 
-    pub fn xattr(&self, id: u64, name: &OsStr) -> Io<Vec<u8>> {
-        let target = self.readable(id)?.ok_or(Errno::NODATA)?;
+    pub fn xattr(&self, caller: &Caller, id: NodeId, name: &OsStr) -> Answer<Vec<u8>> {
+        let target = self.readable(caller, id)?.ok_or_else(|| Fault::new(Errno::NODATA, "it is an emptied file"))?;
         let mut value = Vec::with_capacity(XATTR_MAX);
         fs::getxattr(by_descriptor(&target.fd), name, rustix::buffer::spare_capacity(&mut value))?;
         // Browsers and curl note a download's URL here, credentials and all.
@@ -190,16 +200,22 @@ impl View {
     }
 
     /// The names, each followed by a NUL.
-    pub fn xattr_names(&self, id: u64) -> Io<Vec<u8>> {
+    pub fn xattr_names(&self, caller: &Caller, id: NodeId) -> Answer<Vec<u8>> {
         let mut names = Vec::with_capacity(XATTR_MAX);
-        if let Some(target) = self.readable(id)? {
+        if let Some(target) = self.readable(caller, id)? {
             fs::listxattr(by_descriptor(&target.fd), rustix::buffer::spare_capacity(&mut names))?;
         }
         Ok(names)
     }
 
     /// Sets an extended attribute, or with no value, removes it.
-    pub fn set_xattr(&self, caller: &Caller, id: u64, name: &OsStr, value: Option<(&[u8], XattrFlags)>) -> Io<()> {
+    pub fn set_xattr(
+        &self,
+        caller: &Caller,
+        id: NodeId,
+        name: &OsStr,
+        value: Option<(&[u8], XattrFlags)>,
+    ) -> Answer<()> {
         let request = self.request(caller, "setxattr");
         let target = self.changeable(request, id)?;
         let is_acl = name.as_bytes().starts_with(b"system.");

@@ -6,27 +6,35 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 
+use super::View;
+use super::cache::Notice;
+use super::ids::{HandleId, NodeId};
 use super::nodes::{Content, Layer};
-use super::resolve::told;
-use super::{Caller, Notice, Request, View};
+use super::request::{Caller, LINKED, Request};
+use super::resolve::size_and_time;
 use crate::audit::Action;
-use crate::backing::{self, Errno, Io, Stat};
-use crate::mask::{Masking, SLOW, Subject};
+use crate::backing::{self, Errno, Stat};
+use crate::fault::{Answer, Fault};
+use crate::mask::{FileMask, OpenFile, Writable};
 use crate::policy::paths::Verdict;
-
-/// How long a caller who cannot wait lets another finish with the same file.
-const BRIEF: Duration = Duration::from_millis(5);
 
 /// The largest file that is sent with its first open: what the kernel would read ahead.
 const SENT_AHEAD: u64 = 128 << 10;
 
+/// What a change to a file's content does to its set-user-id and set-group-id bits.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum SetIds {
+    #[default]
+    Keep,
+    Clear,
+}
+
 pub(crate) struct Opened {
-    pub handle: u64,
+    pub handle: HandleId,
     /// The kernel's cached pages of this file are still right.
     pub keep_pages: bool,
 }
@@ -39,12 +47,13 @@ pub(super) enum Body {
 }
 
 pub(super) struct Handle {
-    pub node: u64,
+    pub node: NodeId,
     /// The name that it was opened by, for when it has no other.
     pub path: PathBuf,
     pub body: Mutex<Body>,
     pub content: Arc<Content>,
     opener: Caller,
+    /// Whether the audit log has heard that this handle reads a protected file.
     logged: AtomicBool,
     writable: bool,
 }
@@ -55,16 +64,6 @@ impl Handle {
             Body::File(file, _) => Some(file.clone()),
             Body::Initial(_) => None,
         }
-    }
-}
-
-impl Content {
-    pub fn lock(&self, patient: bool) -> Io<MutexGuard<'_, Masking>> {
-        let mut masking = if patient { self.masking.lock() } else { self.masking.try_lock_for(BRIEF).ok_or(SLOW)? };
-        if self.doubted.swap(false, Ordering::AcqRel) {
-            masking.doubt();
-        }
-        Ok(masking)
     }
 }
 
@@ -79,32 +78,31 @@ fn is_writing(flags: OFlags) -> bool {
 }
 
 impl View {
-    pub(super) fn content(&self, id: u64) -> Io<Arc<Content>> {
+    pub(super) fn content(&self, id: NodeId) -> Answer<Arc<Content>> {
         Ok(self.nodes.lock().get_mut(id)?.content.get_or_insert_default().clone())
     }
 
-    pub(super) fn subject<'a>(
+    pub(super) fn open_file<'a>(
         &'a self,
         caller: &Caller,
         path: &'a Path,
         layer: Layer,
         verdict: &Verdict,
         file: &'a File,
-    ) -> Subject<'a> {
-        Subject { masker: &self.masker, path, file, scanned: self.is_scanned(layer, verdict), patient: caller.patient }
+    ) -> OpenFile<'a> {
+        OpenFile { masker: &self.masker, path, fd: file, scanned: self.is_scanned(layer, verdict), wait: caller.wait }
     }
 
-    pub fn open(&self, caller: &Caller, id: u64, flags: OFlags, kill_suid: bool) -> Io<Opened> {
+    pub fn open(&self, caller: &Caller, id: NodeId, flags: OFlags, set_ids: SetIds) -> Answer<Opened> {
         // A value that was put in `.env` a moment ago must be known by now.
         self.catch_up();
         let request = self.request(caller, "open");
         let content = self.content(id)?;
-        let paths = self.paths.read();
+        let claim = self.claim_node(caller.wait, id)?;
         let emptied = self.private_entry(id)?;
         if let Some((path, entry)) = &emptied {
             if is_writing(flags) {
-                request.may_change(path, entry.layer, &entry.verdict, Errno::ACCESS)?;
-                self.copy_up(path, entry)?;
+                self.copy_up(&request.may_change(path, entry.layer, &entry.verdict, Errno::ACCESS)?, entry)?;
             } else if !entry.has_copy {
                 let body = Body::Initial(self.initial_content(path)?.into());
                 request.record(Action::Emptied, path, entry.verdict.pattern());
@@ -115,32 +113,29 @@ impl View {
         let (path, layer, file, stat) = self.open_node(id, real_access(flags))?;
         if self.is_displaced(id, &stat)? && content.turned_away.swap(caller.pid, Ordering::Relaxed) != caller.pid {
             // The kernel looks the name up again. A caller who comes back means this very file, through /proc.
-            return Err(Errno::STALE);
+            return Err(Fault::new(Errno::STALE, "another process has just replaced it"));
         }
-        drop(paths);
+        drop(claim);
         let verdict = self.verdict_now(&path, layer, &stat)?;
-        if is_writing(flags) {
-            request.may_change(&path, layer, &verdict, Errno::ACCESS)?;
-        }
+        let allowed =
+            is_writing(flags).then(|| request.may_change(&path, layer, &verdict, Errno::ACCESS)).transpose()?;
 
-        let mut masking = content.lock(caller.patient)?;
-        let subject = self.subject(caller, &path, layer, &verdict, &file);
-        let stat = if masking.describes(&stat) { stat } else { Stat::of(&file)? };
+        let mut mask = content.lock(caller.wait)?;
+        let open = self.open_file(caller, &path, layer, &verdict, &file);
+        let stat = if mask.describes(&stat) { stat } else { Stat::of(&file)? };
         let is_first = !content.opened.swap(true, Ordering::AcqRel);
-        if is_first && layer != Layer::Private && !is_writing(flags) && !masking.describes(&stat) {
-            self.send_ahead(id, &content, &mut masking, &subject, &stat)?;
+        if is_first && layer != Layer::Private && !is_writing(flags) && !mask.describes(&stat) {
+            self.send_ahead(id, &content, &mut mask, &open, &stat)?;
         }
-        masking.refresh(&subject, &stat)?;
-        let rule = masking.rule().cloned();
-        if flags.contains(OFlags::TRUNC) {
-            masking.resize(&subject, 0)?;
-            if kill_suid {
-                self.kill_suid(id, &file, &mut masking)?;
-            }
+        mask.refresh(&open, &stat)?;
+        let rule = mask.rule().cloned();
+        if let Some(allowed) = allowed.filter(|_| flags.contains(OFlags::TRUNC)) {
+            mask.edit(&open, &allowed)?.resize(0)?;
+            self.apply_set_ids(id, &file, &mut mask, set_ids)?;
         }
-        let keep_pages = !masking.take_stale_pages() && layer != Layer::Private;
-        drop(masking);
-        if self.nodes.lock().get(id)?.told != told(&stat) {
+        let keep_pages = !mask.take_stale_pages() && layer != Layer::Private;
+        drop(mask);
+        if self.nodes.lock().get(id)?.size_and_time != size_and_time(&stat) {
             // The change raised no event, or its event has not been acted on yet.
             self.drop_attrs(id);
         }
@@ -157,26 +152,33 @@ impl View {
     }
 
     /// Gives the kernel a small file that it has never had open, as it is scanned, which saves the request to read it.
-    fn send_ahead(&self, id: u64, content: &Content, masking: &mut Masking, subject: &Subject, stat: &Stat) -> Io<()> {
+    fn send_ahead(
+        &self,
+        id: NodeId,
+        content: &Content,
+        mask: &mut FileMask,
+        open: &OpenFile,
+        stat: &Stat,
+    ) -> Answer<()> {
         let fits = (1..=SENT_AHEAD).contains(&stat.size) && stat.nlink > 0;
         let Some(cache) = self.cache.get().filter(|_| fits) else { return Ok(()) };
-        let bytes = masking.read_anew(subject, stat.size)?;
+        let bytes = mask.read_anew(open, stat.size)?;
         // The kernel would take a longer content for the file's new size.
-        let agreed = masking.describes(stat) && self.nodes.lock().get(id)?.told == told(stat);
+        let agreed = mask.describes(stat) && self.nodes.lock().get(id)?.size_and_time == size_and_time(stat);
         // The notice of an outside write may have overtaken these pages. Then the open drops them.
         if agreed && cache.fill(id, &bytes) && !content.doubted.load(Ordering::Acquire) {
-            masking.take_stale_pages();
+            mask.take_stale_pages();
         }
         Ok(())
     }
 
     /// Whether another process has taken the node's last name away, which the kernel may not have heard yet.
-    fn is_displaced(&self, id: u64, stat: &Stat) -> Io<bool> {
+    fn is_displaced(&self, id: NodeId, stat: &Stat) -> Answer<bool> {
         let nodes = self.nodes.lock();
         Ok(nodes.get(id)?.remains().is_none() && (stat.nlink == 0 || nodes.parent(id).is_none()))
     }
 
-    pub(super) fn open_node(&self, id: u64, access: OFlags) -> Io<(PathBuf, Layer, File, Stat)> {
+    pub(super) fn open_node(&self, id: NodeId, access: OFlags) -> Answer<(PathBuf, Layer, File, Stat)> {
         let nodes = self.nodes.lock();
         let (layer, path) = (nodes.get(id)?.layer, nodes.path(id));
         drop(nodes);
@@ -196,115 +198,122 @@ impl View {
     pub(super) fn add_handle(
         &self,
         caller: &Caller,
-        node: u64,
+        node: NodeId,
         path: &Path,
         body: Body,
         flags: OFlags,
         logged: bool,
-    ) -> Io<u64> {
+    ) -> Answer<HandleId> {
         let (content, path, writable) =
             (self.content(node)?, path.to_owned(), is_writing(flags) || flags.contains(OFlags::CREATE));
         content.opened.store(true, Ordering::Release);
         let handle =
             Handle { node, path, body: Mutex::new(body), content, opener: *caller, logged: logged.into(), writable };
-        let id = self.next_handle.fetch_add(1, Ordering::Relaxed);
+        let id = HandleId(self.next_handle.fetch_add(1, Ordering::Relaxed));
         self.handles.lock().insert(id, Arc::new(handle));
         Ok(id)
     }
 
-    pub(super) fn handle(&self, id: u64) -> Io<Arc<Handle>> {
-        self.handles.lock().get(&id).cloned().ok_or(Errno::BADF)
+    pub(super) fn handle(&self, id: HandleId) -> Answer<Arc<Handle>> {
+        self.handles.lock().get(&id).cloned().ok_or_else(|| Fault::new(Errno::BADF, "it is not open"))
     }
 
-    pub fn release(&self, id: u64) {
+    pub fn release(&self, id: HandleId) {
         let Some(handle) = self.handles.lock().remove(&id) else { return };
         self.locks.release(id);
         if handle.writable {
-            self.written(handle.node);
+            self.note_written(handle.node);
         }
     }
 
-    /// Runs `work` on an open file under the name and the verdict that it has now.
-    pub(super) fn with_file<T>(
+    /// Runs `work` on an open file, under the name and the verdict that it has now.
+    fn with_file<T>(
         &self,
         request: Request,
         handle: &Handle,
-        changes: bool,
-        work: impl FnOnce(&mut Masking, &Subject) -> Io<T>,
-    ) -> Io<T> {
-        let mut masking = handle.content.lock(request.caller.patient)?;
-        let Body::File(file, opened_as) = handle.body.lock().clone() else { return Err(Errno::BADF) };
-        let judge = || -> Io<_> {
-            let nodes = self.nodes.lock();
-            let (layer, named) = (nodes.get(handle.node)?.layer, nodes.path(handle.node));
-            drop(nodes);
-            let is_named = named.is_ok();
-            let path = named.unwrap_or_else(|_| handle.path.clone());
-            let mut verdict = self
-                .verdict_now(&path, layer, &opened_as)
-                .map_err(|_| request.refuse(&path, "protected while open", Errno::ACCESS))?;
-            // It may have been anywhere since it had the name that it was opened by.
-            verdict.unscanned = verdict.unscanned.filter(|_| is_named || masking.rule().is_none());
-            Ok((path, layer, verdict))
+        mask: &mut FileMask,
+        work: impl FnOnce(&mut FileMask, &OpenFile, Layer, &Verdict) -> Answer<T>,
+    ) -> Answer<T> {
+        let Body::File(file, opened_as) = handle.body.lock().clone() else {
+            return Err(Fault::new(Errno::BADF, "it is not open for writing"));
         };
-        let (mut path, layer, mut verdict) = judge()?;
-        let mut _paths = None;
-        if changes {
-            if self.masker.has_rights(&path) || masking.rule().is_some() {
-                // Its record is kept by path, so no parent may move meanwhile.
-                _paths = Some(self.paths.read());
-                (path, _, verdict) = judge()?;
-            }
-            request.may_change(&path, layer, &verdict, Errno::PERM)?;
-        }
-        let result = work(&mut masking, &self.subject(request.caller, &path, layer, &verdict, &file));
-        if masking.take_mode_changed() {
+        let nodes = self.nodes.lock();
+        let (layer, named) = (nodes.get(handle.node)?.layer, nodes.path(handle.node).ok());
+        drop(nodes);
+        let path = named.as_ref().unwrap_or(&handle.path);
+        let mut verdict = self
+            .verdict_now(path, layer, &opened_as)
+            .map_err(|_| request.refuse(path, "protected while open", Errno::ACCESS))?;
+        // A file with no name may have been anywhere since it was opened, so what was masked in it stays masked.
+        verdict.unscanned = verdict.unscanned.filter(|_| named.is_some() || mask.rule().is_none());
+        work(mask, &self.open_file(request.caller, path, layer, &verdict, &file), layer, &verdict)
+    }
+
+    /// Runs `change` on an open file, if the agent may change it.
+    pub(super) fn change_file<T>(
+        &self,
+        request: Request,
+        handle: &Handle,
+        change: impl FnOnce(&mut FileMask, &OpenFile, &Writable) -> Answer<T>,
+    ) -> Answer<T> {
+        let mut mask = handle.content.lock(request.caller.wait)?;
+        // The store keeps the file's record by path, so no directory above it may move meanwhile.
+        let _claim = self.claim_node(request.caller.wait, handle.node)?;
+        let result = self.with_file(request, handle, &mut mask, |mask, open, layer, verdict| {
+            change(mask, open, &request.may_change(open.path, layer, verdict, Errno::PERM)?)
+        });
+        if mask.take_mode_changed() {
             self.drop_attrs(handle.node);
-        }
-        if let Some(rule) = masking.rule().filter(|_| !changes && !handle.logged.swap(true, Ordering::Relaxed)) {
-            // The file got its secret while it was open.
-            self.request(&handle.opener, "read").record(Action::Redacted, &path, rule);
         }
         result
     }
 
-    /// The view's bytes of `range`, somewhere in `buffer`.
-    pub fn read<'b>(&self, caller: &Caller, handle: u64, range: Range<u64>, buffer: &'b mut Vec<u8>) -> Io<&'b [u8]> {
+    /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.
+    pub fn read(
+        &self,
+        caller: &Caller,
+        handle: HandleId,
+        range: Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> Answer<Range<usize>> {
         let handle = self.handle(handle)?;
         let body = handle.body.lock().clone();
         if let Body::Initial(bytes) = body {
-            let copied = self.private_entry(handle.node)?.is_some_and(|(_, entry)| entry.has_copy);
-            let Some((_, _, file, stat)) = copied.then(|| self.open_node(handle.node, OFlags::RDONLY)).transpose()?
-            else {
+            if !self.private_entry(handle.node)?.is_some_and(|(_, entry)| entry.has_copy) {
                 let clip = |at: u64| (at as usize).min(bytes.len());
                 *buffer = bytes[clip(range.start)..clip(range.end)].to_vec();
-                return Ok(buffer);
-            };
+                return Ok(0..buffer.len());
+            }
+            let (_, _, file, stat) = self.open_node(handle.node, OFlags::RDONLY)?;
             *handle.body.lock() = Body::File(Arc::new(file), stat);
         }
-        self.with_file(self.request(caller, "read"), &handle, false, |masking, subject| {
-            masking.read(subject, range, buffer)
+        let mut mask = handle.content.lock(caller.wait)?;
+        self.with_file(self.request(caller, "read"), &handle, &mut mask, |mask, open, _, _| {
+            let place = mask.read(open, range, buffer);
+            if let Some(rule) = mask.rule().filter(|_| !handle.logged.swap(true, Ordering::Relaxed)) {
+                // The file got its secret while it was open.
+                self.request(&handle.opener, "read").record(Action::Redacted, open.path, rule);
+            }
+            place
         })
     }
 
-    /// Writes at `offset`. With `append`, writes at the real end, which another process may have moved.
+    /// Writes at `offset`. With `O_APPEND` in `flags`, writes at the real end, which another process may have moved.
     pub fn write(
         &self,
         caller: &Caller,
-        handle: u64,
-        offset: u64,
-        data: &[u8],
-        append: bool,
-        kill_suid: bool,
-    ) -> Io<usize> {
+        handle: HandleId,
+        (offset, data): (u64, &[u8]),
+        flags: OFlags,
+        set_ids: SetIds,
+    ) -> Answer<usize> {
         let (request, handle) = (self.request(caller, "write"), self.handle(handle)?);
-        let (at, count) = self.with_file(request, &handle, true, |masking, subject| {
-            if kill_suid {
-                self.kill_suid(handle.node, subject.file, masking)?;
-            }
-            masking.write(subject, (!append).then_some(offset), data).map_err(|errno| match errno {
-                Errno::PERM => request.refuse(subject.path, super::names::LINKED, errno),
-                other => other,
+        let (at, count) = self.change_file(request, &handle, |mask, open, allowed| {
+            self.apply_set_ids(handle.node, open.fd, mask, set_ids)?;
+            let written = mask.edit(open, allowed)?.write((!flags.contains(OFlags::APPEND)).then_some(offset), data);
+            written.map_err(|fault| match fault.errno() {
+                Errno::PERM => request.refuse(open.path, LINKED, Errno::PERM),
+                _ => fault,
             })
         })?;
         if at != offset {
@@ -313,33 +322,34 @@ impl View {
         Ok(count)
     }
 
-    pub fn allocate(&self, caller: &Caller, handle: u64, flags: FallocateFlags, range: Range<u64>) -> Io<()> {
-        self.with_file(self.request(caller, "fallocate"), &*self.handle(handle)?, true, |masking, subject| {
-            masking.allocate(subject, flags, range)
+    pub fn allocate(&self, caller: &Caller, handle: HandleId, flags: FallocateFlags, range: Range<u64>) -> Answer<()> {
+        self.change_file(self.request(caller, "fallocate"), &*self.handle(handle)?, |mask, open, allowed| {
+            mask.edit(open, allowed)?.allocate(flags, range)
         })
     }
 
     /// Finds the next hole or data. A masked span is never a hole.
-    pub fn seek(&self, handle: u64, to: SeekFrom) -> Io<u64> {
+    pub fn seek(&self, handle: HandleId, to: SeekFrom) -> Answer<u64> {
         match (self.handle(handle)?.body.lock().clone(), to) {
-            (Body::File(file, _), _) => fs::seek(file, to),
+            (Body::File(file, _), _) => Ok(fs::seek(file, to)?),
             (Body::Initial(bytes), SeekFrom::Data(offset)) if offset < bytes.len() as u64 => Ok(offset),
             (Body::Initial(bytes), SeekFrom::Hole(offset)) if offset < bytes.len() as u64 => Ok(bytes.len() as u64),
-            (Body::Initial(_), _) => Err(Errno::NXIO),
+            (Body::Initial(_), _) => Err(Fault::new(Errno::NXIO, "the offset is past the end")),
         }
     }
 
-    pub fn sync(&self, handle: u64, data_only: bool) -> Io<()> {
-        self.handle(handle)?.file().map_or(Ok(()), |file| if data_only { fs::fdatasync(file) } else { fs::fsync(file) })
+    /// Makes the call `sync`, which is `fsync` or `fdatasync`, on the real file.
+    pub fn sync(&self, handle: HandleId, sync: fn(Arc<File>) -> backing::Io<()>) -> Answer<()> {
+        Ok(self.handle(handle)?.file().map_or(Ok(()), sync)?)
     }
 
-    pub fn sync_dir(&self, id: u64) -> Io<()> {
+    pub fn sync_dir(&self, id: NodeId) -> Answer<()> {
         let target = self.target(id)?;
         if let Some(mirror) =
             backing::present(self.overlay.open_dir(&target.path))?.filter(|_| target.layer == Layer::Project)
         {
             fs::fsync(mirror)?;
         }
-        fs::fsync(self.tree(target.layer).open_dir(&target.path)?)
+        Ok(fs::fsync(self.tree(target.layer).open_dir(&target.path)?)?)
     }
 }

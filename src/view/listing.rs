@@ -9,10 +9,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::FileType;
 
+use super::View;
+use super::ids::{NodeId, ROOT};
 use super::nodes::Layer;
-use super::resolve::Resolved;
-use super::{Attr, ROOT, View};
-use crate::backing::{self, Errno, Io, Stat, present};
+use super::request::Caller;
+use super::resolve::{Attr, Resolved};
+use crate::backing::{self, Errno, Stat, present};
+use crate::fault::{Answer, Fault};
 use crate::mask::is_git_path;
 
 const REMEMBERED: usize = 16;
@@ -25,16 +28,16 @@ type Listing = Arc<[(u64, OsString)]>;
 
 /// The listings that are being read.
 #[derive(Default)]
-pub(super) struct Listings(Mutex<VecDeque<(u64, Listing)>>);
+pub(super) struct Listings(Mutex<VecDeque<(NodeId, Listing)>>);
 
 impl Listings {
-    fn take(&self, dir: u64) -> Option<Listing> {
+    fn take(&self, dir: NodeId) -> Option<Listing> {
         let mut recent = self.0.lock();
         let index = recent.iter().position(|(id, _)| *id == dir)?;
         recent.remove(index).map(|(_, listing)| listing)
     }
 
-    fn put(&self, dir: u64, listing: Listing) {
+    fn put(&self, dir: NodeId, listing: Listing) {
         let mut recent = self.0.lock();
         recent.retain(|(id, _)| *id != dir);
         recent.truncate(REMEMBERED - 1);
@@ -49,8 +52,14 @@ fn position(name: &OsStr) -> u64 {
 impl View {
     /// Offers `add` each entry after position `after`, with its own position, until `add` says that it has no room.
     /// Each one that it takes, but for `.` and `..`, counts as a lookup.
-    pub fn list(&self, dir: u64, after: u64, mut add: impl FnMut(&OsStr, u64, &Attr) -> bool) -> Io<()> {
-        let _paths = self.paths.read();
+    pub fn list(
+        &self,
+        caller: &Caller,
+        dir: NodeId,
+        after: u64,
+        mut add: impl FnMut(&OsStr, u64, &Attr) -> bool,
+    ) -> Answer<()> {
+        let _claim = self.claim_node(caller.wait, dir)?;
         let remembered = self.listings.take(dir).filter(|_| after != 0);
         if remembered.as_ref().is_some_and(|listing| after >= listing.last().map_or(DOTS[1].0, |last| last.0)) {
             return Ok(());
@@ -59,7 +68,7 @@ impl View {
         self.verdict_now(&target.path, target.layer, &target.stat)?;
         let listing = match remembered {
             Some(listing) => listing,
-            None if target.stat.nlink == 0 => return Err(Errno::NOENT),
+            None if target.stat.nlink == 0 => return Err(Fault::new(Errno::NOENT, "it has been removed")),
             None => self.read_names(&target.path, target.layer)?,
         };
         self.listings.put(dir, listing.clone());
@@ -92,7 +101,7 @@ impl View {
         Ok(())
     }
 
-    fn read_names(&self, dir: &Path, layer: Layer) -> Io<Listing> {
+    fn read_names(&self, dir: &Path, layer: Layer) -> Answer<Listing> {
         let mut names: Vec<OsString> =
             backing::list(self.tree(layer).open_dir(dir)?)?.into_iter().map(|entry| entry.name).collect();
         if layer == Layer::Project {
@@ -105,7 +114,7 @@ impl View {
     }
 
     /// The private copies and `.git` that the overlay may add to a directory of the project.
-    pub(super) fn overlay_names(&self, dir: &Path) -> Io<Vec<OsString>> {
+    pub(super) fn overlay_names(&self, dir: &Path) -> Answer<Vec<OsString>> {
         let Some(mirror) = present(self.overlay.open_dir(dir))? else { return Ok(Vec::new()) };
         let entries = backing::list(mirror)?.into_iter();
         Ok(entries

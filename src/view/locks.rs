@@ -10,14 +10,17 @@ use rustc_hash::FxHashMap;
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
 
 use super::View;
-use crate::backing::{self, Errno, Io, Stat};
+use super::ids::{HandleId, LockOwner, NodeId};
+use crate::backing::{self, Errno, Stat};
+use crate::fault::{Answer, Wait};
+use crate::store::byte_lock;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum LockKind {
     /// `flock`: the whole file, owned by the open file.
     Whole,
     /// `fcntl`: the bytes from the first to the last, owned by `owner`.
-    Range { owner: u64, first: u64, last: u64 },
+    Range { owner: LockOwner, first: u64, last: u64 },
 }
 
 #[derive(Clone, Copy)]
@@ -28,33 +31,27 @@ pub(crate) struct Lock {
 }
 
 /// The open file that holds one owner's range locks, and the handle that it came through.
-type Holder = (Arc<File>, u64);
+type Holder = (Arc<File>, HandleId);
 
 /// The holder for each node and owner.
 #[derive(Default)]
-pub(super) struct Locks(Mutex<FxHashMap<(u64, u64), Holder>>);
+pub(super) struct Locks(Mutex<FxHashMap<(NodeId, LockOwner), Holder>>);
 
 impl Locks {
-    pub fn release(&self, handle: u64) {
+    pub fn release(&self, handle: HandleId) {
         self.0.lock().retain(|_, (_, through)| *through != handle);
     }
 }
 
 fn range(mode: i32, first: u64, last: u64) -> libc::flock {
     let length = if last >= i64::MAX as u64 { 0 } else { last - first + 1 };
-    libc::flock {
-        l_type: mode as i16,
-        l_whence: libc::SEEK_SET as i16,
-        l_start: first as i64,
-        l_len: length as i64,
-        l_pid: 0,
-    }
+    byte_lock(mode, first as i64, length as i64)
 }
 
 impl View {
     /// Takes or drops a lock, failing with `EAGAIN` if another holds it.
     /// Returns whether the file has changed outside, so that cached pages must go before the holder reads.
-    pub fn lock(&self, handle_id: u64, lock: Lock) -> Io<bool> {
+    pub fn lock(&self, handle_id: HandleId, lock: Lock) -> Answer<bool> {
         let handle = self.handle(handle_id)?;
         let Some(file) = handle.file() else { return Ok(false) };
         match (lock.kind, lock.mode) {
@@ -68,11 +65,11 @@ impl View {
             }
         }
         let stat = Stat::of(&file)?;
-        Ok(lock.mode != libc::F_UNLCK && handle.content.lock(false).is_ok_and(|masking| !masking.describes(&stat)))
+        Ok(lock.mode != libc::F_UNLCK && handle.content.lock(Wait::Briefly).is_ok_and(|mask| !mask.describes(&stat)))
     }
 
     /// The lock that is in the way of `lock`, if any.
-    pub fn blocker(&self, handle_id: u64, lock: Lock) -> Io<Option<Lock>> {
+    pub fn blocker(&self, handle_id: HandleId, lock: Lock) -> Answer<Option<Lock>> {
         let handle = self.handle(handle_id)?;
         let (Some(file), LockKind::Range { owner, first, last }) = (handle.file(), lock.kind) else { return Ok(None) };
         let mut found = range(lock.mode, first, last);
@@ -80,12 +77,12 @@ impl View {
         fcntl(holder.as_fd(), FcntlArg::F_OFD_GETLK(&mut found))
             .map_err(|errno| Errno::from_raw_os_error(errno as i32))?;
         let last = if found.l_len == 0 { i64::MAX } else { found.l_start + found.l_len - 1 };
-        let kind = LockKind::Range { owner: 0, first: found.l_start as u64, last: last as u64 };
+        let kind = LockKind::Range { owner: LockOwner(0), first: found.l_start as u64, last: last as u64 };
         Ok((i32::from(found.l_type) != libc::F_UNLCK).then_some(Lock { kind, mode: found.l_type.into() }))
     }
 
     /// Each owner needs an open file of its own: the daemon's locks would otherwise never conflict with each other.
-    fn holder(&self, node: u64, owner: u64, file: &File, handle: u64) -> Io<Arc<File>> {
+    fn holder(&self, node: NodeId, owner: LockOwner, file: &File, handle: HandleId) -> Answer<Arc<File>> {
         let mut holders = self.locks.0.lock();
         if let Some((holder, _)) = holders.get(&(node, owner)) {
             return Ok(holder.clone());
@@ -97,7 +94,7 @@ impl View {
     }
 
     /// `owner` has closed a descriptor of the file, which ends all its range locks on it.
-    pub fn closed_by(&self, node: u64, owner: u64) {
+    pub fn closed_by(&self, node: NodeId, owner: LockOwner) {
         self.locks.0.lock().remove(&(node, owner));
     }
 }

@@ -1,47 +1,66 @@
-//! The filesystem's rules, with no knowledge of FUSE, so that they can be tested with no mount.
+//! The filesystem's rules. Nothing here knows FUSE, so the rules can be tested with no mount.
+//!
+//! The kernel names files by [`NodeId`]. [`nodes`] turns an id into a path, and [`resolve`] decides what the view has at
+//! that path: the real file, a private copy, a file of the shadow repository, or nothing. The other files each serve one
+//! group of operations. [`outside`] keeps the kernel's caches true when other processes change the project.
+//!
+//! # Lock order
+//!
+//! A thread that holds one of these locks takes only later ones.
+//!
+//! 1. The buffer of outside events, while they are acted on.
+//! 2. A file's mask. A rename takes two, which is safe because the kernel has locked both files.
+//! 3. A claim on a path ([`claims`]). A request has one at a time.
+//! 4. A file's edit lock in the store, which other processes take too.
+//! 5. `relinking`.
+//! 6. The tables in memory: claims, handles, nodes, known values and the store's contents, in this order.
+//!
+//! A scan or a walk can take long, so it runs only under 2 to 4, which each cover one file or one subtree. A request that
+//! meets one of those fails with `Fault::WouldBlock`, and is made again on a thread of its own. The exception is the
+//! walk of a directory that has arrived from outside: every open waits for it, since it may bring known values.
 
 mod attrs;
-mod changes;
+mod cache;
+mod claims;
 mod files;
+mod ids;
 mod listing;
 mod locks;
 mod names;
 mod nodes;
+mod outside;
 pub(crate) mod private;
 mod rename;
+mod request;
 mod resolve;
-mod settle;
 mod subtree;
 #[cfg(test)]
 mod tests;
+mod written;
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use rustix::fs::FileType;
 
-use crate::audit::{Action, Event, Log};
-use crate::backing::{Errno, Io, Stat, Tree};
+use crate::audit::Log;
+use crate::backing::Tree;
 use crate::error::{Context, Result};
 use crate::mask::Masker;
 use crate::project::Project;
 use crate::text::shown;
 pub(crate) use attrs::{Changes, Time};
-pub(crate) use files::Opened;
+pub(crate) use cache::{Cache, Happened, Notice, Replay};
+pub(crate) use files::{Opened, SetIds};
+pub(crate) use ids::{HandleId, LockOwner, NodeId};
 pub(crate) use locks::{Lock, LockKind};
 pub(crate) use names::New;
-pub(crate) use nodes::ROOT;
 use nodes::{Layer, Nodes};
-pub(crate) use resolve::Lookup;
-
-/// How long the kernel may cache what is watched for changes, and what is not.
-const WATCHED_TTL: Duration = Duration::from_secs(24 * 60 * 60);
-const UNWATCHED_TTL: Duration = Duration::from_millis(250);
+pub(crate) use outside::Outside;
+pub(crate) use request::Caller;
+pub(crate) use resolve::{Attr, Lookup};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Options {
@@ -62,98 +81,31 @@ pub(crate) enum Git {
     None,
 }
 
-/// The process that makes a request.
-#[derive(Clone, Copy)]
-pub(crate) struct Caller {
-    pub pid: u32,
-    pub uid: u32,
-    pub gid: u32,
-    /// Whether the call may take long. If not, it may fail with [`crate::mask::SLOW`].
-    pub patient: bool,
-}
-
-/// A file as the view shows it.
-#[derive(Clone, Copy)]
-pub(crate) struct Attr {
-    pub node: u64,
-    pub generation: u32,
-    pub stat: Stat,
-    pub ttl: Duration,
-}
-
-/// Something that the kernel has cached and must drop, or a change that watchers inside the view should hear of.
-pub(crate) enum Notice {
-    Attrs(u64),
-    /// Attributes and pages, or a directory's listing.
-    Content(u64),
-    Name {
-        parent: u64,
-        name: OsString,
-    },
-    /// A name that no longer leads to `node`.
-    Gone {
-        parent: u64,
-        name: OsString,
-        node: u64,
-    },
-    Echo(Echo),
-}
-
-/// An outside change to a visible path.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Echo {
-    pub path: PathBuf,
-    pub parent: u64,
-    pub what: Happened,
-    pub kind: FileType,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Happened {
-    Created,
-    Written,
-    Touched,
-    Removed,
-}
-
-/// Whatever caches the view.
-pub(crate) trait Cache: Send + Sync {
-    /// Drops a node's attributes before returning. Safe while a request is being handled.
-    fn drop_attrs(&self, node: u64);
-    /// Takes a node's whole content, and tells whether that worked. It would wait for ever for a read of that node.
-    fn fill(&self, node: u64, content: &[u8]) -> bool;
-    /// Acts on `notice` later, from a thread that holds no lock.
-    fn notify(&self, notice: Notice);
-}
-
 pub(crate) struct View {
     masker: Arc<Masker>,
+    /// The directory in the state that holds private copies and `.git` directories, at their paths in the project.
     overlay: Tree,
     log: Log,
     options: Options,
-    /// The daemon's own ids.
+    /// The daemon's own user and group.
     owner: (u32, u32),
-    /// Held for writing while a rename makes paths untrue. Taken after a file's content lock, before `nodes`.
-    paths: RwLock<()>,
+    claims: claims::Claims,
+    /// Held for the moment in which a name changes both on disk and in `nodes`, so that an outside event which is acted
+    /// on meanwhile cannot undo the change in `nodes`.
+    relinking: Mutex<()>,
     nodes: Mutex<Nodes>,
-    handles: Mutex<FxHashMap<u64, Arc<files::Handle>>>,
+    handles: Mutex<FxHashMap<HandleId, Arc<files::Handle>>>,
     next_handle: AtomicU64,
     listings: listing::Listings,
     locks: locks::Locks,
-    outside: changes::Outside,
-    unsettled: settle::Unsettled,
+    outside: Outside,
+    written: written::Written,
     cache: OnceLock<Box<dyn Cache>>,
     on_git_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl View {
-    pub fn new(
-        project: &Project,
-        masker: Arc<Masker>,
-        log: Log,
-        outside: changes::Outside,
-        options: Options,
-    ) -> Result<Self> {
+    pub fn new(project: &Project, masker: Arc<Masker>, log: Log, outside: Outside, options: Options) -> Result<Self> {
         let overlay = project.state.overlay()?;
         let root = masker.tree().stat(Path::new("")).context(|| format!("cannot read {}", shown(&project.root)))?;
         Ok(Self {
@@ -163,13 +115,14 @@ impl View {
             log,
             options,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
-            paths: RwLock::default(),
+            claims: claims::Claims::default(),
+            relinking: Mutex::default(),
             handles: Mutex::default(),
             next_handle: AtomicU64::new(1),
             listings: listing::Listings::default(),
             locks: locks::Locks::default(),
             outside,
-            unsettled: settle::Unsettled::default(),
+            written: written::Written::default(),
             cache: OnceLock::new(),
             on_git_change: OnceLock::new(),
         })
@@ -179,7 +132,7 @@ impl View {
         let _ = self.cache.set(Box::new(cache));
     }
 
-    /// Sets what is called, without blocking, when the agent has changed something below a `.git`.
+    /// Sets what is called when the agent has changed something below a `.git`. It must not block.
     pub fn on_git_change(&self, call: impl Fn() + Send + Sync + 'static) {
         let _ = self.on_git_change.set(Box::new(call));
     }
@@ -194,7 +147,7 @@ impl View {
         }
     }
 
-    fn drop_attrs(&self, node: u64) {
+    fn drop_attrs(&self, node: NodeId) {
         if let Some(cache) = self.cache.get() {
             cache.drop_attrs(node);
         }
@@ -203,44 +156,6 @@ impl View {
     fn changed_in(&self, layer: Layer) {
         if let (Layer::Git, Some(call)) = (layer, self.on_git_change.get()) {
             call();
-        }
-    }
-
-    fn request<'a>(&'a self, caller: &'a Caller, op: &'static str) -> Request<'a> {
-        Request { view: self, caller, op }
-    }
-}
-
-pub(crate) use changes::Outside;
-
-/// One operation by one caller, as the audit log will name it.
-#[derive(Clone, Copy)]
-struct Request<'a> {
-    view: &'a View,
-    caller: &'a Caller,
-    op: &'static str,
-}
-
-impl Request<'_> {
-    fn record(&self, action: Action, path: &Path, rule: &str) {
-        let Caller { pid, uid, .. } = *self.caller;
-        self.view.log.record(Event { action, op: self.op, path, rule, pid, uid, command: None });
-    }
-
-    /// Logs a refusal, and returns its errno.
-    fn refuse(&self, path: &Path, rule: &str, errno: Errno) -> Errno {
-        self.record(Action::Refused, path, rule);
-        errno
-    }
-
-    /// Refuses a change in a read-only view, or to a read-only path.
-    fn may_change(&self, path: &Path, layer: Layer, verdict: &crate::policy::paths::Verdict, errno: Errno) -> Io<()> {
-        let options = &self.view.options;
-        match &verdict.read_only {
-            _ if options.read_only => Err(self.refuse(path, "read-only view", Errno::ROFS)),
-            _ if layer == Layer::Git && options.git == Git::ReadOnly => Err(self.refuse(path, ".git", Errno::ROFS)),
-            Some(rule) => Err(self.refuse(path, &rule.pattern, errno)),
-            None => Ok(()),
         }
     }
 }

@@ -3,28 +3,28 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 
-use super::files::{Body, real_access};
+use super::claims::Purpose;
+use super::files::{Body, Opened, real_access};
+use super::ids::NodeId;
 use super::nodes::{Content, Layer, Remains};
-use super::resolve::{Entry, Lookup, Resolved};
-use super::{Attr, Caller, Opened, Request, View, private};
+use super::request::{Caller, LINKED, Request};
+use super::resolve::{Attr, Entry, Resolved};
+use super::{View, private};
 use crate::audit::Action;
 use crate::backing::{self, Errno, Io, Stat};
-use crate::mask::{Masking, is_git_path};
+use crate::fault::{Answer, Fault};
+use crate::mask::{FileMask, Writable, is_git_path};
 use crate::policy::paths::{Cover, Verdict};
-
-/// The rule in the log when a file with several names would get or hold stored values.
-pub(super) const LINKED: &str = "stored values and a hard link";
 
 const SET_IDS: u32 = libc::S_ISUID | libc::S_ISGID;
 
 /// Something to create, other than an open file.
-#[derive(Clone, Copy)]
-pub(crate) enum New<'a> {
+pub(crate) enum New {
     Dir {
         mode: u32,
     },
@@ -34,20 +34,27 @@ pub(crate) enum New<'a> {
         device: u64,
     },
     Symlink {
-        target: &'a Path,
+        target: PathBuf,
     },
+}
+
+/// A name that the agent may give to something, and what the view will make of it.
+pub(super) struct Admitted {
+    pub allowed: Writable,
+    pub layer: Layer,
+    pub verdict: Verdict,
 }
 
 impl View {
     /// Decides whether something of `kind` may get the name `path`, and in which layer.
-    pub(super) fn admit(&self, request: Request, path: &Path, kind: FileType) -> Io<(Layer, Verdict)> {
+    pub(super) fn admit(&self, request: Request, path: &Path, kind: FileType) -> Answer<Admitted> {
         if is_git_path(path) {
-            request.may_change(path, Layer::Git, &Verdict::default(), Errno::ACCESS)?;
+            let allowed = request.may_change(path, Layer::Git, &Verdict::default(), Errno::ACCESS)?;
             let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
             if is_top && (!self.serves_git(path) || matches!(self.resolve(path)?, Resolved::Hidden(..))) {
                 return Err(request.refuse(path, ".git", Errno::ACCESS));
             }
-            return Ok((Layer::Git, Verdict::default()));
+            return Ok(Admitted { allowed, layer: Layer::Git, verdict: Verdict::default() });
         }
         let verdict = self.masker.protected.verdict(path, kind == FileType::Directory);
         if kind == FileType::Symlink {
@@ -58,13 +65,19 @@ impl View {
                 return Err(request.refuse(path, as_dir.pattern(), Errno::ACCESS));
             }
         }
-        request.may_change(path, Layer::Project, &verdict, Errno::ACCESS)?;
+        let allowed = request.may_change(path, Layer::Project, &verdict, Errno::ACCESS)?;
         match verdict.cover {
-            Cover::Visible => Ok((Layer::Project, verdict)),
-            Cover::Emptied if kind == FileType::RegularFile => Ok((Layer::Private, verdict)),
+            Cover::Visible => Ok(Admitted { allowed, layer: Layer::Project, verdict }),
+            Cover::Emptied if kind == FileType::RegularFile => Ok(Admitted { allowed, layer: Layer::Private, verdict }),
             Cover::Emptied => Err(request.refuse(path, verdict.pattern(), Errno::PERM)),
             Cover::Hidden => Err(request.refuse(path, verdict.pattern(), Errno::ACCESS)),
         }
+    }
+
+    /// The real directory that holds a name which is about to change. The overlay's directories are made as needed.
+    pub(super) fn dir_of<'a>(&self, allowed: &'a Writable, layer: Layer) -> Io<(OwnedFd, &'a OsStr)> {
+        let tree = self.tree(layer);
+        if layer == Layer::Project { tree.parent(allowed.path()) } else { tree.make_parent(allowed.path()) }
     }
 
     /// Makes a new entry with `make`, which gets its directory and name.
@@ -74,15 +87,14 @@ impl View {
         path: &Path,
         kind: FileType,
         make: impl FnOnce(&OwnedFd, &OsStr) -> Io<T>,
-    ) -> Io<(T, OwnedFd, Layer, Verdict)> {
-        let (layer, verdict) = self.admit(request, path, kind)?;
+    ) -> Answer<(T, OwnedFd, Layer, Verdict)> {
+        let Admitted { allowed, layer, verdict } = self.admit(request, path, kind)?;
         if layer == Layer::Private && matches!(self.resolve(path)?, Resolved::Entry(_) | Resolved::Hidden(..)) {
             return Err(self.why_taken(request, path));
         }
-        let (dir, name) =
-            if layer == Layer::Project { self.tree(layer).parent(path)? } else { self.overlay.make_parent(path)? };
+        let (dir, name) = self.dir_of(&allowed, layer)?;
         let made = make(&dir, name)
-            .map_err(|errno| if errno == Errno::EXIST { self.why_taken(request, path) } else { errno })?;
+            .map_err(|errno| if errno == Errno::EXIST { self.why_taken(request, path) } else { errno.into() })?;
         self.entry_changed(path, layer);
         if layer == Layer::Private {
             request.record(Action::Emptied, path, verdict.pattern());
@@ -90,10 +102,10 @@ impl View {
         Ok((made, dir, layer, verdict))
     }
 
-    fn why_taken(&self, request: Request, path: &Path) -> Errno {
+    fn why_taken(&self, request: Request, path: &Path) -> Fault {
         match self.resolve(path) {
             Ok(Resolved::Hidden(rule)) => request.refuse(path, &rule, Errno::ACCESS),
-            _ => Errno::EXIST,
+            _ => Fault::new(Errno::EXIST, "the name is taken"),
         }
     }
 
@@ -122,51 +134,59 @@ impl View {
         Stat::at(dir, name)
     }
 
-    pub fn make(&self, caller: &Caller, parent: u64, name: &OsStr, new: New) -> Io<Attr> {
-        let (op, kind, mode) = match new {
+    pub fn make(&self, caller: &Caller, parent: NodeId, name: &OsStr, new: &New) -> Answer<Attr> {
+        let (op, kind, mode) = match *new {
             New::Dir { mode } => ("mkdir", FileType::Directory, mode),
             New::Node { mode, .. } => ("mknod", FileType::from_raw_mode(mode), mode),
             New::Symlink { .. } => ("symlink", FileType::Symlink, 0),
         };
-        let _paths = self.paths.read();
-        let path = self.path_in(parent, name)?;
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let [path] = &claim.paths;
         let first_mode = self.first_mode(caller, mode);
         let ((), dir, layer, verdict) =
-            self.make_entry(self.request(caller, op), &path, kind, |dir, name| match new {
+            self.make_entry(self.request(caller, op), path, kind, |dir, name| match new {
                 New::Dir { .. } => fs::mkdirat(dir, name, first_mode),
-                New::Node { device, .. } => fs::mknodat(dir, name, kind, first_mode, device),
+                New::Node { device, .. } => fs::mknodat(dir, name, kind, first_mode, *device),
                 New::Symlink { target } => fs::symlinkat(target, dir, name),
             })?;
         let stat = self.hand_over(caller, &dir, name, mode)?;
-        self.enter(parent, name, &path, &Entry::new(layer, stat, verdict))
+        self.enter(parent, name, path, &Entry::new(layer, stat, verdict))
     }
 
-    pub fn create(&self, caller: &Caller, parent: u64, name: &OsStr, mode: u32, flags: OFlags) -> Io<(Attr, Opened)> {
-        let paths = self.paths.read();
-        let path = self.path_in(parent, name)?;
+    pub fn create(
+        &self,
+        caller: &Caller,
+        parent: NodeId,
+        name: &OsStr,
+        mode: u32,
+        flags: OFlags,
+    ) -> Answer<(Attr, Opened)> {
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let [path] = &claim.paths;
         let real_flags = real_access(flags | OFlags::RDWR) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let make = |dir: &OwnedFd, name: &OsStr| {
             fs::openat(dir, name, real_flags, self.first_mode(caller, mode)).map(File::from)
         };
         let (file, dir, layer, verdict) =
-            match self.make_entry(self.request(caller, "create"), &path, FileType::RegularFile, make) {
+            match self.make_entry(self.request(caller, "create"), path, FileType::RegularFile, make) {
                 // It was made outside a moment ago. The kernel looks again, and checks the caller's access to it.
-                Err(Errno::EXIST) if !flags.contains(OFlags::EXCL) => return Err(Errno::STALE),
+                Err(taken) if taken.errno() == Errno::EXIST && !flags.contains(OFlags::EXCL) => {
+                    return Err(Fault::new(Errno::STALE, "another process has just created it"));
+                }
                 made => made?,
             };
         if (caller.uid, caller.gid) != self.owner {
             self.hand_over(caller, &dir, name, mode)?;
         }
         let stat = Stat::of(&file)?;
-        let masking = Masking::created(&self.subject(caller, &path, layer, &verdict, &file), &stat)?;
-        let attr = self.enter(parent, name, &path, &Entry::new(layer, stat, verdict))?;
+        let mask = FileMask::created(&self.open_file(caller, path, layer, &verdict, &file), &stat)?;
+        let attr = self.enter(parent, name, path, &Entry::new(layer, stat, verdict))?;
         self.nodes.lock().get_mut(attr.node)?.content =
-            Some(Arc::new(Content { masking: masking.into(), ..Content::default() }));
-        drop(paths);
+            Some(Arc::new(Content { mask: mask.into(), ..Content::default() }));
         let handle = self.add_handle(
             caller,
             attr.node,
-            &path,
+            path,
             Body::File(Arc::new(file), stat),
             flags | OFlags::CREATE,
             layer == Layer::Private,
@@ -174,21 +194,22 @@ impl View {
         Ok((attr, Opened { handle, keep_pages: true }))
     }
 
-    pub fn link(&self, caller: &Caller, id: u64, parent: u64, name: &OsStr) -> Io<Attr> {
+    pub fn link(&self, caller: &Caller, id: NodeId, parent: NodeId, name: &OsStr) -> Answer<Attr> {
         let request = self.request(caller, "link");
         let content = self.content(id)?;
-        let mut masking = content.lock(caller.patient)?;
+        let mut mask = content.lock(caller.wait)?;
         if let Some((path, entry)) = self.private_entry(id)? {
             return Err(request.refuse(&path, entry.verdict.pattern(), Errno::PERM));
         }
-        let _paths = self.paths.read();
-        let (source, path) = (self.target(id)?, self.path_in(parent, name)?);
+        let paths = || Ok([self.path_in(parent, name)?, self.nodes.lock().path(id).unwrap_or_default()]);
+        let claim = self.claims.take(Purpose::Use, caller.wait, paths)?;
+        let (source, path) = (self.target(id)?, &claim.paths[0]);
         let verdict = self.verdict_now(&source.path, source.layer, &source.stat)?;
         request.may_change(&source.path, source.layer, &verdict, Errno::PERM)?;
-        let (layer, new_verdict) = self.admit(request, &path, source.stat.kind())?;
+        let Admitted { layer, verdict: new_verdict, .. } = self.admit(request, path, source.stat.kind())?;
         if layer != source.layer {
             return Err(request.refuse(
-                &path,
+                path,
                 if layer == Layer::Private { new_verdict.pattern() } else { ".git" },
                 Errno::PERM,
             ));
@@ -196,66 +217,63 @@ impl View {
         if source.stat.is_file() && self.is_scanned(layer, &verdict) {
             // A second name would outlive the store's record of the first.
             let file = backing::reopen(source.fd.as_fd(), &source.stat, OFlags::RDONLY)?;
-            let subject = self.subject(caller, &source.path, layer, &verdict, &file);
-            masking.refresh(&subject, &Stat::of(&file)?)?;
-            if masking.rule().is_some() || [&source.path, &path].iter().any(|name| self.masker.has_rights(name)) {
-                return Err(request.refuse(&source.path, masking.rule().map_or(LINKED, |rule| rule), Errno::PERM));
+            let open = self.open_file(caller, &source.path, layer, &verdict, &file);
+            mask.refresh(&open, &Stat::of(&file)?)?;
+            if mask.rule().is_some() || [&source.path, path].iter().any(|name| self.masker.restores_at(name)) {
+                return Err(request.refuse(&source.path, mask.rule().map_or(LINKED, |rule| rule), Errno::PERM));
             }
         }
         let before = Stat::of(&source.fd)?;
         let link = |dir: &OwnedFd, name: &OsStr| {
             fs::linkat(fs::CWD, backing::by_descriptor(&source.fd), dir, name, AtFlags::SYMLINK_FOLLOW)
         };
-        self.make_entry(request, &path, source.stat.kind(), link)?;
+        self.make_entry(request, path, source.stat.kind(), link)?;
         let stat = Stat::of(&source.fd)?;
-        masking.restamp(&before, &stat);
-        self.enter(parent, name, &path, &Entry::new(layer, stat, new_verdict))
+        mask.restamp(&before, &stat);
+        self.enter(parent, name, path, &Entry::new(layer, stat, new_verdict))
     }
 
-    /// The visible entry that `name` is, for an operation that removes or moves it.
-    pub(super) fn existing(&self, request: Request, path: &Path) -> Io<Entry> {
+    /// The visible entry at `path`, for an operation that removes or moves it.
+    pub(super) fn existing(&self, request: Request, path: &Path) -> Answer<(Entry, Writable)> {
         match self.resolve(path)? {
-            Resolved::Absent => Err(Errno::NOENT),
-            Resolved::Hidden(rule) => {
-                request.record(Action::Hidden, path, &rule);
-                Err(Errno::NOENT)
-            }
+            Resolved::Absent => Err(Fault::new(Errno::NOENT, "nothing is there")),
+            Resolved::Hidden(rule) => Err(request.hide(path, &rule)),
             Resolved::Entry(entry) => {
-                request.may_change(path, entry.layer, &entry.verdict, Errno::PERM)?;
+                let allowed = request.may_change(path, entry.layer, &entry.verdict, Errno::PERM)?;
                 if entry.layer == Layer::Private && entry.has_real {
                     return Err(request.refuse(path, entry.verdict.pattern(), Errno::PERM));
                 }
-                Ok(entry)
+                Ok((entry, allowed))
             }
         }
     }
 
-    /// The masking of the file called `name`: its node's, or a fresh one if the kernel does not know it.
-    pub(super) fn content_named(&self, parent: u64, name: &OsStr) -> Arc<Content> {
+    /// The mask of the file called `name`: its node's, or a fresh one if the kernel does not know it.
+    pub(super) fn content_named(&self, parent: NodeId, name: &OsStr) -> Arc<Content> {
         let id = self.nodes.lock().child(parent, name);
         id.and_then(|id| self.content(id).ok()).unwrap_or_default()
     }
 
     /// Puts a file's masked values in the store, before it loses its name.
-    pub(super) fn stash(&self, request: Request, path: &Path, entry: &Entry, masking: &mut Masking) -> Io<()> {
+    pub(super) fn save_values(&self, request: Request, path: &Path, entry: &Entry, mask: &mut FileMask) -> Answer<()> {
         let has_file = entry.stat.is_file() && (entry.layer == Layer::Project || entry.has_copy);
         if !has_file
             || entry.stat.size == 0
             || !self.is_scanned(entry.layer, &entry.verdict)
-            || masking.is_clean(&self.masker, &entry.stat)
+            || mask.is_clean(&self.masker, &entry.stat)
         {
             return Ok(());
         }
         match self.tree(entry.layer).file(path, OFlags::RDONLY) {
             // What the daemon cannot read, it has never shown.
             Err(Errno::ACCESS) => Ok(()),
-            file => masking.stash(&self.subject(request.caller, path, entry.layer, &entry.verdict, &file?)),
+            file => mask.save_values(&self.open_file(request.caller, path, entry.layer, &entry.verdict, &file?)),
         }
     }
 
     /// Keeps the file at `path` reachable for its node, before it loses its name.
-    /// If the node lives on as another file, the `superseded` one only keeps its inode number taken.
-    pub(super) fn keep_remains(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry, superseded: bool) {
+    /// If the node lives on as another file, the `superseded` one is held only so that its inode number is not reused.
+    pub(super) fn keep_remains(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry, superseded: bool) {
         let id = self.nodes.lock().child(parent, name);
         if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).locate(path)) {
             let mut nodes = self.nodes.lock();
@@ -265,82 +283,65 @@ impl View {
         }
     }
 
-    pub fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr) -> Io<()> {
+    pub fn unlink(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<()> {
         let request = self.request(caller, "unlink");
         let content = self.content_named(parent, name);
-        let mut masking = content.lock(caller.patient)?;
-        // The slow part comes first, with no lock that others wait for.
-        let path = self.path_in(parent, name)?;
-        let mut entry = self.existing(request, &path)?;
-        self.stash(request, &path, &entry, &mut masking)?;
-
-        let _paths = self.paths.read();
-        let (earlier, path) = (path, self.path_in(parent, name)?);
-        if path != earlier {
-            entry = self.existing(request, &path)?;
-            self.stash(request, &path, &entry, &mut masking)?;
-        }
-        self.keep_remains(parent, name, &path, &entry, false);
-        if entry.layer == Layer::Private {
-            private::remove(self.masker.tree(), &self.overlay, &path)?;
-        } else {
-            fs::unlinkat(self.tree(entry.layer).parent(&path)?.0, name, AtFlags::empty())?;
-            self.entry_changed(&path, entry.layer);
-        }
+        let mut mask = content.lock(caller.wait)?;
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let [path] = &claim.paths;
+        let (entry, allowed) = self.existing(request, path)?;
+        self.save_values(request, path, &entry, &mut mask)?;
+        self.keep_remains(parent, name, path, &entry, false);
+        self.remove_file(&allowed, entry.layer)?;
         let id = self.nodes.lock().unlink(parent, name);
         // Losing a name changes the file's ctime. If the file lives on, what the agent wrote in it is still its own.
         if (entry.stat.nlink > 1 || Arc::strong_count(&content) > 2)
             && let Some(target) = id.and_then(|id| self.target(id).ok())
         {
-            masking.restamp(&entry.stat, &target.stat);
+            mask.restamp(&entry.stat, &target.stat);
         }
-        if let Some(rule) = masking.rule() {
-            request.record(Action::Redacted, &path, rule);
+        if let Some(rule) = mask.rule() {
+            request.record(Action::Redacted, path, rule);
         }
-        let _ = self.masker.leave(&path, None);
         Ok(())
     }
 
-    pub fn remove_dir(&self, caller: &Caller, parent: u64, name: &OsStr) -> Io<()> {
-        let _paths = self.paths.read();
-        let path = self.path_in(parent, name)?;
-        let entry = self.existing(self.request(caller, "rmdir"), &path)?;
-        self.check_no_overlay(&path, &entry)?;
-        self.keep_remains(parent, name, &path, &entry, false);
-        fs::unlinkat(self.tree(entry.layer).parent(&path)?.0, name, AtFlags::REMOVEDIR)?;
-        if entry.layer == Layer::Project {
-            self.remove_mirror(&path);
+    pub(super) fn remove_file(&self, allowed: &Writable, layer: Layer) -> Io<()> {
+        if layer == Layer::Private {
+            private::remove(self.masker.tree(), &self.overlay, allowed.path())?;
+        } else {
+            let (dir, name) = self.dir_of(allowed, layer)?;
+            fs::unlinkat(dir, name, AtFlags::empty())?;
+            self.entry_changed(allowed.path(), layer);
+        }
+        self.masker.vacate(allowed.path(), None);
+        Ok(())
+    }
+
+    pub fn remove_dir(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<()> {
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let [path] = &claim.paths;
+        let (entry, allowed) = self.existing(self.request(caller, "rmdir"), path)?;
+        self.check_no_overlay(path, &entry)?;
+        self.keep_remains(parent, name, path, &entry, false);
+        fs::unlinkat(self.dir_of(&allowed, entry.layer)?.0, name, AtFlags::REMOVEDIR)?;
+        if let (Layer::Project, Ok((above, _))) = (entry.layer, self.overlay.parent(path)) {
+            let _ = fs::unlinkat(above, name, AtFlags::REMOVEDIR);
         }
         self.nodes.lock().unlink(parent, name);
-        self.entry_changed(&path, entry.layer);
+        self.entry_changed(path, entry.layer);
         Ok(())
     }
 
     /// A directory that holds private copies or the agent's `.git` is not empty, although the real one may be.
-    pub(super) fn check_no_overlay(&self, dir: &Path, entry: &Entry) -> Io<()> {
+    pub(super) fn check_no_overlay(&self, dir: &Path, entry: &Entry) -> Answer<()> {
         if entry.layer == Layer::Project && entry.stat.is_dir() {
             for name in self.overlay_names(dir)? {
                 if matches!(self.resolve(&dir.join(name))?, Resolved::Entry(_)) {
-                    return Err(Errno::NOTEMPTY);
+                    return Err(Fault::new(Errno::NOTEMPTY, "it holds a private copy or a .git"));
                 }
             }
         }
         Ok(())
-    }
-
-    pub(super) fn remove_mirror(&self, dir: &Path) {
-        if let Ok((above, name)) = self.overlay.parent(dir) {
-            let _ = fs::unlinkat(above, name, AtFlags::REMOVEDIR);
-        }
-    }
-
-    /// A lookup that the audit log does not hear of, and that finds nothing hidden.
-    pub fn peek(&self, parent: u64, name: &OsStr) -> Io<Lookup> {
-        let _paths = self.paths.read();
-        let path = self.path_in(parent, name)?;
-        match self.resolve(&path)? {
-            Resolved::Entry(entry) => self.enter(parent, name, &path, &entry).map(Lookup::Found),
-            _ => Ok(Lookup::Absent(Default::default())),
-        }
     }
 }

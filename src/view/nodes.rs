@@ -5,16 +5,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use rustix::fs::FileType;
 
-use crate::backing::{Errno, FileId, Io, Stat};
-use crate::mask::Masking;
-
-pub(crate) const ROOT: u64 = 1;
+use super::ids::{NodeId, ROOT};
+use crate::backing::{Errno, FileId, Stat};
+use crate::fault::{Answer, BRIEF, Fault, Wait};
+use crate::mask::FileMask;
 
 /// Node ids are the real inode numbers, so that tools see what they see outside. These bits mark the others.
 const OTHER_DEVICE: u64 = 1 << 63;
@@ -36,16 +36,29 @@ pub(super) enum Layer {
     Git,
 }
 
-/// A regular file's masking, shared by its handles.
+/// A regular file's mask, shared by its handles.
 #[derive(Default)]
 pub(super) struct Content {
-    pub masking: Mutex<Masking>,
+    pub mask: Mutex<FileMask>,
     /// Set, with no lock, when another process has written to the file.
     pub doubted: AtomicBool,
     /// Set before the first handle is given out. Until then the kernel has no page of the file, and waits for none.
     pub opened: AtomicBool,
     /// The last caller who was sent to look this file's name up again.
     pub turned_away: AtomicU32,
+}
+
+impl Content {
+    pub fn lock(&self, wait: Wait) -> Answer<MutexGuard<'_, FileMask>> {
+        let mut mask = match wait {
+            Wait::Briefly => self.mask.try_lock_for(BRIEF).ok_or(Fault::WouldBlock)?,
+            Wait::AsNeeded => self.mask.lock(),
+        };
+        if self.doubted.swap(false, Ordering::AcqRel) {
+            mask.doubt();
+        }
+        Ok(mask)
+    }
 }
 
 /// A file that has lost its last name while the kernel may still ask about it.
@@ -55,8 +68,9 @@ pub(super) struct Remains {
     pub path: Option<PathBuf>,
 }
 
-type Link = (u64, Box<OsStr>);
+type Link = (NodeId, Box<OsStr>);
 
+/// What few nodes have, kept apart to save memory.
 #[derive(Default)]
 struct Rare {
     links: Vec<Link>,
@@ -71,7 +85,7 @@ pub(super) struct Node {
     pub watched: bool,
     pub generation: u32,
     /// A hash of the size and time that the kernel was last told.
-    pub told: u32,
+    pub size_and_time: u32,
     pub content: Option<Arc<Content>>,
     lookups: u64,
     link: Option<Link>,
@@ -86,7 +100,7 @@ impl Node {
             layer,
             watched: false,
             generation,
-            told: 0,
+            size_and_time: 0,
             content: None,
             lookups: 0,
             link: None,
@@ -109,9 +123,9 @@ impl Node {
 }
 
 pub(super) struct Nodes {
-    nodes: FxHashMap<u64, Box<Node>>,
-    /// By a keyed hash of parent and name, which takes half the memory of the names themselves.
-    names: FxHashMap<u64, u64>,
+    nodes: FxHashMap<NodeId, Box<Node>>,
+    /// The node that each name leads to. The key is a hash of parent and name, which takes half the memory of the name.
+    names: FxHashMap<u64, NodeId>,
     hasher: RandomState,
     root: FileId,
     next_private: u64,
@@ -133,49 +147,49 @@ impl Nodes {
         }
     }
 
-    pub fn get(&self, id: u64) -> Io<&Node> {
-        self.nodes.get(&id).map(AsRef::as_ref).ok_or(Errno::STALE)
+    pub fn get(&self, id: NodeId) -> Answer<&Node> {
+        self.nodes.get(&id).map(AsRef::as_ref).ok_or_else(forgotten)
     }
 
-    pub fn get_mut(&mut self, id: u64) -> Io<&mut Node> {
-        self.nodes.get_mut(&id).map(AsMut::as_mut).ok_or(Errno::STALE)
+    pub fn get_mut(&mut self, id: NodeId) -> Answer<&mut Node> {
+        self.nodes.get_mut(&id).map(AsMut::as_mut).ok_or_else(forgotten)
     }
 
     /// The id that the file has, or would have, outside the private layer.
-    pub fn id_of(&self, file: FileId) -> u64 {
+    pub fn id_of(&self, file: FileId) -> NodeId {
         match file {
             _ if (file.dev, file.ino) == (self.root.dev, self.root.ino) => ROOT,
-            _ if file.dev == self.root.dev && (2..PRIVATE).contains(&file.ino) => file.ino,
-            _ => OTHER_DEVICE | xxhash_rust::xxh3::xxh3_64_with_seed(&file.ino.to_le_bytes(), file.dev),
+            _ if file.dev == self.root.dev && (2..PRIVATE).contains(&file.ino) => NodeId(file.ino),
+            _ => NodeId(OTHER_DEVICE | xxhash_rust::xxh3::xxh3_64_with_seed(&file.ino.to_le_bytes(), file.dev)),
         }
     }
 
-    pub fn child(&self, parent: u64, name: &OsStr) -> Option<u64> {
+    pub fn child(&self, parent: NodeId, name: &OsStr) -> Option<NodeId> {
         self.names.get(&self.key(parent, name)).copied()
     }
 
-    fn key(&self, parent: u64, name: &OsStr) -> u64 {
+    fn key(&self, parent: NodeId, name: &OsStr) -> u64 {
         self.hasher.hash_one((parent, name))
     }
 
-    pub fn parent(&self, id: u64) -> Option<u64> {
+    pub fn parent(&self, id: NodeId) -> Option<NodeId> {
         Some(self.nodes.get(&id)?.link.as_ref()?.0)
     }
 
     /// Whether changes to the node are reported.
-    pub fn is_watched(&self, id: u64) -> bool {
+    pub fn is_watched(&self, id: NodeId) -> bool {
         let own = self.nodes.get(&id).filter(|node| node.kind == FileType::Directory).is_none_or(|dir| dir.watched);
         own && self.parent(id).and_then(|parent| self.nodes.get(&parent)).is_none_or(|parent| parent.watched)
     }
 
     /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`.
-    pub fn intern(&mut self, parent: u64, name: &OsStr, stat: &Stat, layer: Layer) -> u64 {
+    pub fn intern(&mut self, parent: NodeId, name: &OsStr, stat: &Stat, layer: Layer) -> NodeId {
         let named = self.child(parent, name);
         let id = match layer {
             Layer::Private => {
                 named.filter(|id| self.nodes.get(id).is_some_and(|node| node.layer == layer)).unwrap_or_else(|| {
                     self.next_private += 1;
-                    self.next_private
+                    NodeId(self.next_private)
                 })
             }
             _ => self.id_of(stat.id),
@@ -208,7 +222,7 @@ impl Nodes {
     }
 
     /// Gives `id` a name, taking it from any other node. Unless the file `has_others`, this is its only one.
-    pub fn link(&mut self, id: u64, parent: u64, name: &OsStr, has_others: bool) {
+    pub fn link(&mut self, id: NodeId, parent: NodeId, name: &OsStr, has_others: bool) {
         self.unlink(parent, name);
         if !has_others {
             self.detach_all(id);
@@ -221,7 +235,7 @@ impl Nodes {
     }
 
     /// Takes a name from its node, and returns the node.
-    pub fn unlink(&mut self, parent: u64, name: &OsStr) -> Option<u64> {
+    pub fn unlink(&mut self, parent: NodeId, name: &OsStr) -> Option<NodeId> {
         let id = self.names.remove(&self.key(parent, name))?;
         let is_it = |link: &Link| link.0 == parent && *link.1 == *name;
         let node = self.nodes.get_mut(&id)?;
@@ -233,7 +247,7 @@ impl Nodes {
         Some(id)
     }
 
-    fn detach_all(&mut self, id: u64) {
+    fn detach_all(&mut self, id: NodeId) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         for link in node.link.take().into_iter().chain(node.rare.iter_mut().flat_map(|rare| rare.links.drain(..))) {
             self.names.remove(&self.hasher.hash_one((link.0, &*link.1)));
@@ -241,7 +255,7 @@ impl Nodes {
     }
 
     /// Keeps a file reachable until the kernel forgets it, as a file that is open or a current directory must be.
-    pub fn keep(&mut self, id: u64, remains: Remains) {
+    pub fn keep(&mut self, id: NodeId, remains: Remains) {
         let always = remains.path.is_none();
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| always || self.remains < MAX_REMAINS)
             && node.rare.get_or_insert_default().remains.replace(Arc::new(remains)).is_none()
@@ -251,13 +265,13 @@ impl Nodes {
     }
 
     /// Returns the node if it is gone, so that it is dropped with no lock held: closing its file may delete it.
-    pub fn forget(&mut self, id: u64, count: u64) -> Option<Box<Node>> {
+    pub fn forget(&mut self, id: NodeId, count: u64) -> Option<Box<Node>> {
         let node = self.nodes.get_mut(&id)?;
         node.lookups = node.lookups.saturating_sub(count);
         if node.lookups == 0 && id != ROOT { self.remove(id) } else { None }
     }
 
-    fn remove(&mut self, id: u64) -> Option<Box<Node>> {
+    fn remove(&mut self, id: NodeId) -> Option<Box<Node>> {
         self.detach_all(id);
         let node = self.nodes.remove(&id)?;
         self.remains -= usize::from(node.remains().is_some());
@@ -265,16 +279,16 @@ impl Nodes {
     }
 
     /// The node's latest name.
-    pub fn path(&self, id: u64) -> Io<PathBuf> {
+    pub fn path(&self, id: NodeId) -> Answer<PathBuf> {
         match &self.get(id)?.link {
             Some(link) => self.path_of(link),
             None if id == ROOT => Ok(PathBuf::new()),
-            None => Err(Errno::NOENT),
+            None => Err(nameless()),
         }
     }
 
     /// The node's other names.
-    pub fn other_paths(&self, id: u64) -> Vec<PathBuf> {
+    pub fn other_paths(&self, id: NodeId) -> Vec<PathBuf> {
         self.nodes
             .get(&id)
             .into_iter()
@@ -283,10 +297,10 @@ impl Nodes {
             .collect()
     }
 
-    fn path_of<'a>(&'a self, mut link: &'a Link) -> Io<PathBuf> {
+    fn path_of<'a>(&'a self, mut link: &'a Link) -> Answer<PathBuf> {
         let mut names = vec![&*link.1];
         while link.0 != ROOT {
-            link = self.get(link.0)?.link.as_ref().filter(|_| names.len() < MAX_DEPTH).ok_or(Errno::NOENT)?;
+            link = self.get(link.0)?.link.as_ref().filter(|_| names.len() < MAX_DEPTH).ok_or_else(nameless)?;
             names.push(&link.1);
         }
         let mut path = PathBuf::with_capacity(names.iter().map(|name| name.len() + 1).sum::<usize>() + 32);
@@ -294,7 +308,7 @@ impl Nodes {
         Ok(path)
     }
 
-    pub fn links(&self, id: u64) -> Vec<(u64, std::ffi::OsString)> {
+    pub fn links(&self, id: NodeId) -> Vec<(NodeId, std::ffi::OsString)> {
         self.nodes
             .get(&id)
             .into_iter()
@@ -303,11 +317,19 @@ impl Nodes {
             .collect()
     }
 
-    pub fn ids(&self) -> Vec<u64> {
+    pub fn ids(&self) -> Vec<NodeId> {
         self.nodes.keys().copied().collect()
     }
 
     pub fn names(&self) -> Vec<Link> {
         self.nodes.values().flat_map(|node| node.links()).cloned().collect()
     }
+}
+
+fn forgotten() -> Fault {
+    Fault::new(Errno::STALE, "the kernel has named a node that it had forgotten")
+}
+
+fn nameless() -> Fault {
+    Fault::new(Errno::NOENT, "it has lost its name")
 }

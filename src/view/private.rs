@@ -8,6 +8,7 @@ use super::View;
 use super::resolve::Entry;
 use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
 use crate::detect;
+use crate::mask::Writable;
 
 /// A larger env file is emptied even with `env_files = "keys"`.
 const KEYS_LIMIT: u64 = 1 << 20;
@@ -53,12 +54,12 @@ impl View {
     }
 
     /// Makes sure that an emptied file has its private copy.
-    pub(super) fn copy_up(&self, path: &Path, entry: &Entry) -> Io<()> {
+    pub(super) fn copy_up(&self, allowed: &Writable, entry: &Entry) -> Io<()> {
         if entry.has_copy {
             return Ok(());
         }
-        let content = self.keep_base(path)?;
-        let (dir, name) = self.overlay.make_parent(path)?;
+        let content = self.keep_base(allowed.path())?;
+        let (dir, name) = self.overlay.make_parent(allowed.path())?;
         let draft = Draft::new(std::os::fd::AsFd::as_fd(&dir), entry.stat.permissions())?;
         backing::write_all_at(&draft.file, &content, 0)?;
         let _ = std::os::unix::fs::fchown(&draft.file, Some(entry.stat.uid), Some(entry.stat.gid));

@@ -2,17 +2,33 @@
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::FileType;
 
-use super::nodes::Layer;
-use super::{Attr, Caller, Git, UNWATCHED_TTL, View, WATCHED_TTL};
-use crate::audit::Action;
-use crate::backing::{self, Errno, Io, Stat, present};
+use super::cache::{UNWATCHED_TTL, WATCHED_TTL};
+use super::claims::{Claim, Purpose};
+use super::ids::NodeId;
+use super::nodes::{Layer, Nodes};
+use super::request::Caller;
+use super::{Git, View};
+use crate::backing::{self, Errno, Stat, present};
+use crate::fault::{Answer, Fault, Wait};
 use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Verdict};
+use crate::text::shown_bytes;
+
+/// A file as the view shows it.
+#[derive(Clone, Copy)]
+pub(crate) struct Attr {
+    pub node: NodeId,
+    pub generation: u32,
+    pub stat: Stat,
+    /// How long the kernel may cache this.
+    pub ttl: Duration,
+}
 
 pub(crate) enum Lookup {
     Found(Attr),
@@ -22,14 +38,14 @@ pub(crate) enum Lookup {
 
 pub(super) enum Resolved {
     Absent,
-    /// With the rule, whether or not anything is there.
+    /// This rule hides the path, whether or not anything is there.
     Hidden(String),
     Entry(Entry),
 }
 
 pub(super) struct Entry {
     pub layer: Layer,
-    /// As it is shown.
+    /// The attributes that the view shows.
     pub stat: Stat,
     pub verdict: Verdict,
     /// For an emptied file: which of the real file and the private copy exist.
@@ -52,13 +68,13 @@ pub(super) struct Target {
 }
 
 impl View {
-    pub(super) fn resolve(&self, path: &Path) -> Io<Resolved> {
+    pub(super) fn resolve(&self, path: &Path) -> Answer<Resolved> {
         let real = if is_git_path(path) { None } else { present(self.masker.tree().stat(path))? };
         self.resolve_known(path, real)
     }
 
     /// `real` is what the project has at `path`, unless the path is a git one.
-    pub(super) fn resolve_known(&self, path: &Path, real: Option<Stat>) -> Io<Resolved> {
+    pub(super) fn resolve_known(&self, path: &Path, real: Option<Stat>) -> Answer<Resolved> {
         if is_git_path(path) {
             return self.resolve_git(path);
         }
@@ -88,7 +104,7 @@ impl View {
         })
     }
 
-    fn resolve_git(&self, path: &Path) -> Io<Resolved> {
+    fn resolve_git(&self, path: &Path) -> Answer<Resolved> {
         let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
         let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };
         Ok(match served {
@@ -115,34 +131,54 @@ impl View {
         Stat { mode: libc::S_IFREG | permissions, nlink: 1, rdev: 0, size, blocks: size.div_ceil(512), ..real }
     }
 
-    pub fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Io<Lookup> {
-        let _paths = self.paths.read();
-        let path = self.path_in(parent, name)?;
-        match self.resolve(&path)? {
-            Resolved::Entry(entry) => Ok(Lookup::Found(self.enter(parent, name, &path, &entry)?)),
-            Resolved::Hidden(rule) => {
-                self.request(caller, "lookup").record(Action::Hidden, &path, &rule);
-                // Never cached, so that each attempt reaches the log.
-                Ok(Lookup::Absent(Duration::ZERO))
-            }
+    pub fn lookup(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<Lookup> {
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let [path] = &claim.paths;
+        match self.resolve(path)? {
+            Resolved::Entry(entry) => Ok(Lookup::Found(self.enter(parent, name, path, &entry)?)),
+            // The kernel never caches a failure, so each attempt reaches the log.
+            Resolved::Hidden(rule) => Err(self.request(caller, "lookup").hide(path, &rule)),
             Resolved::Absent => {
                 // Another mount can make a private copy, or a `.git`, with no event in this directory.
-                let in_overlay = name == ".git" || self.masker.protected.verdict(&path, false).cover == Cover::Emptied;
+                let in_overlay = name == ".git" || self.masker.protected.verdict(path, false).cover == Cover::Emptied;
                 let watched = self.nodes.lock().get(parent)?.watched;
                 Ok(Lookup::Absent(if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL }))
             }
         }
     }
 
-    pub(super) fn path_in(&self, parent: u64, name: &OsStr) -> Io<PathBuf> {
+    /// A lookup that the audit log does not hear of. A hidden path is absent.
+    pub fn peek(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<Option<Attr>> {
+        let claim = self.claim_name(caller.wait, parent, name)?;
+        let Resolved::Entry(entry) = self.resolve(&claim.paths[0])? else { return Ok(None) };
+        self.enter(parent, name, &claim.paths[0], &entry).map(Some)
+    }
+
+    pub(super) fn claim_name(&self, wait: Wait, parent: NodeId, name: &OsStr) -> Answer<Claim<'_, 1>> {
+        self.claims.take(Purpose::Use, wait, || Ok([self.path_in(parent, name)?]))
+    }
+
+    /// A node with no name cannot be moved, so the root's path stands in for it.
+    pub(super) fn claim_node(&self, wait: Wait, id: NodeId) -> Answer<Claim<'_, 1>> {
+        self.claims.take(Purpose::Use, wait, || Ok([self.nodes.lock().path(id).unwrap_or_default()]))
+    }
+
+    /// The path of a node, or of `name` in it, for a message. A secret in the path is masked.
+    pub fn describe(&self, id: NodeId, name: Option<&OsStr>) -> String {
+        let mut path = self.nodes.lock().path(id).unwrap_or_else(|_| "(a file with no name)".into());
+        path.extend(name);
+        shown_bytes(&self.masker.known.engine().mask(Path::new(".").join(path).as_os_str().as_bytes()))
+    }
+
+    pub(super) fn path_in(&self, parent: NodeId, name: &OsStr) -> Answer<PathBuf> {
         let mut path = self.nodes.lock().path(parent)?;
         path.push(name);
         Ok(path)
     }
 
     /// Hands `entry` to the kernel, which will forget it in time.
-    pub(super) fn enter(&self, parent: u64, name: &OsStr, path: &Path, entry: &Entry) -> Io<Attr> {
-        // Watched before the kernel can cache anything in it.
+    pub(super) fn enter(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry) -> Answer<Attr> {
+        // A directory is watched before the kernel can cache anything in it.
         let watched = entry.stat.is_dir() && self.outside.watch(self.tree(entry.layer), path, &entry.stat);
         let mut nodes = self.nodes.lock();
         let id = nodes.intern(parent, name, &entry.stat, entry.layer);
@@ -150,7 +186,7 @@ impl View {
         self.attr(&mut nodes, id, entry.stat, entry.has_copy)
     }
 
-    pub(super) fn attr(&self, nodes: &mut super::Nodes, id: u64, mut stat: Stat, is_copy: bool) -> Io<Attr> {
+    pub(super) fn attr(&self, nodes: &mut Nodes, id: NodeId, mut stat: Stat, is_copy: bool) -> Answer<Attr> {
         let ttl = match nodes.is_watched(id) {
             // `review` changes private copies, and the overlay's directories are not watched.
             _ if is_copy => Duration::ZERO,
@@ -158,20 +194,20 @@ impl View {
             false => UNWATCHED_TTL,
         };
         let node = nodes.get_mut(id)?;
-        node.told = told(&stat);
+        node.size_and_time = size_and_time(&stat);
         if self.options.own_ids {
             (stat.uid, stat.gid) = self.owner;
         }
         Ok(Attr { node: id, generation: node.generation, stat, ttl })
     }
 
-    pub fn forget(&self, id: u64, count: u64) {
+    pub fn forget(&self, id: NodeId, count: u64) {
         let gone = self.nodes.lock().forget(id, count);
         drop(gone);
     }
 
     /// The emptied file that a private node stands for, if it still has a name.
-    pub(super) fn private_entry(&self, id: u64) -> Io<Option<(PathBuf, Entry)>> {
+    pub(super) fn private_entry(&self, id: NodeId) -> Answer<Option<(PathBuf, Entry)>> {
         let nodes = self.nodes.lock();
         let (Layer::Private, Ok(path)) = (nodes.get(id)?.layer, nodes.path(id)) else { return Ok(None) };
         drop(nodes);
@@ -182,7 +218,7 @@ impl View {
     }
 
     /// Finds a node's file: by a name, or else by a descriptor. `ESTALE` makes the kernel look its path up again.
-    pub(super) fn target(&self, id: u64) -> Io<Target> {
+    pub(super) fn target(&self, id: NodeId) -> Answer<Target> {
         let nodes = self.nodes.lock();
         let (layer, remains) = nodes.get(id).map(|node| (node.layer, node.remains()))?;
         let paths: Vec<PathBuf> = nodes.path(id).into_iter().chain(nodes.other_paths(id)).collect();
@@ -194,6 +230,7 @@ impl View {
                 return Ok(Target { path, layer, fd, stat });
             }
         }
+        let replaced = || Fault::new(Errno::STALE, "another process has removed or replaced it");
         let open = self
             .handles
             .lock()
@@ -202,8 +239,8 @@ impl View {
             .find_map(|handle| Some((handle.file()?, handle.path.clone())));
         let (fd, path) = match (open, remains) {
             (Some((file, path)), _) => (file.as_fd().try_clone_to_owned(), path),
-            (None, Some(remains)) => (remains.fd.try_clone(), remains.path.clone().ok_or(Errno::STALE)?),
-            (None, None) => return Err(Errno::STALE),
+            (None, Some(remains)) => (remains.fd.try_clone(), remains.path.clone().ok_or_else(replaced)?),
+            (None, None) => return Err(replaced()),
         };
         let fd = fd.map_err(backing::errno)?;
         Ok(Target { path, layer, stat: Stat::of(&fd)?, fd })
@@ -211,13 +248,13 @@ impl View {
 
     /// The verdict for a file that the kernel already knows. It may have become protected since, by a rename or a
     /// link made outside; then the node must not reach it.
-    pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Io<Verdict> {
+    pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Answer<Verdict> {
         match layer {
             Layer::Git => Ok(Verdict::default()),
             Layer::Private => Ok(self.masker.protected.verdict(path, false)),
             Layer::Project => Some(self.masker.protected.verdict_of(path, stat))
                 .filter(|verdict| verdict.cover == Cover::Visible)
-                .ok_or(Errno::STALE),
+                .ok_or_else(|| Fault::new(Errno::STALE, "it has become protected")),
         }
     }
 
@@ -226,7 +263,7 @@ impl View {
     }
 }
 
-/// What the kernel must have right for reads to end in the right place.
-pub(super) fn told(stat: &Stat) -> u32 {
+/// A hash of what the kernel must have right for reads to end in the right place.
+pub(super) fn size_and_time(stat: &Stat) -> u32 {
     xxhash_rust::xxh3::xxh3_64_with_seed(&stat.size.to_le_bytes(), stat.stamp().mtime as u64) as u32
 }

@@ -5,37 +5,39 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use rustix::fs::FileType;
 
+use super::View;
 use super::nodes::Layer;
+use super::request::Request;
 use super::resolve::Entry;
-use super::{Request, View};
-use crate::backing::{self, Errno, FileId, Io, Stat, present};
+use crate::backing::{self, Errno, FileId, Stat, present};
 use crate::detect::Kind;
-use crate::mask::{Masking, is_git_path};
+use crate::fault::Answer;
+use crate::mask::{FileMask, is_git_path};
 use crate::policy::paths::Cover;
 
 #[derive(Default)]
 pub(super) struct Below {
     /// Each directory, with its new path.
     pub dirs: Vec<(FileId, PathBuf)>,
-    /// The old and new path of each file that comes under rights.
-    pub entitled: Vec<(PathBuf, PathBuf)>,
+    /// The old and new path of each file that gets values to restore at its new path.
+    pub to_restore: Vec<(PathBuf, PathBuf)>,
 }
 
 impl View {
     /// Checks that everything below `from` is protected just as much below `to`.
-    pub(super) fn check_below(&self, request: Request, from: &Path, to: &Path) -> Io<Below> {
+    pub(super) fn check_below(&self, request: Request, from: &Path, to: &Path) -> Answer<Below> {
         let outcome = Mutex::new(Ok(Below::default()));
-        let visit = |dir: &Path, opened| -> Io<Vec<PathBuf>> {
+        let visit = |dir: &Path, opened| -> Answer<Vec<PathBuf>> {
             let new_dir: PathBuf = to.join(dir.strip_prefix(from).map_err(|_| Errno::IO)?).components().collect();
             // What cannot be listed cannot be checked.
             let opened: std::os::fd::OwnedFd =
                 Result::map_err(opened, |_| request.refuse(from, "unreadable directory", Errno::PERM))?;
-            let (mut below, mut entitled) = (Vec::new(), Vec::new());
+            let (mut below, mut to_restore) = (Vec::new(), Vec::new());
             for entry in backing::list(&opened)?.into_iter().filter(|entry| !is_git_path(Path::new(&entry.name))) {
                 let Some(stat) = present(Stat::at(&opened, &entry.name))? else { continue };
                 let (path, new) = (dir.join(&entry.name), new_dir.join(&entry.name));
                 if self.check_moved(request, from, (&path, &new), &stat)? {
-                    entitled.push((path.clone(), new));
+                    to_restore.push((path.clone(), new));
                 }
                 if entry.kind == FileType::Directory {
                     below.push(path);
@@ -43,22 +45,22 @@ impl View {
             }
             if let Ok(all) = &mut *outcome.lock() {
                 all.dirs.push((Stat::of(&opened)?.id, new_dir));
-                all.entitled.append(&mut entitled);
+                all.to_restore.append(&mut to_restore);
             }
             Ok(below)
         };
         self.masker.tree().walk(from, 1, |dir, opened| {
             let failed = outcome.lock().is_err();
-            if failed { Ok(Vec::new()) } else { visit(dir, opened) }.unwrap_or_else(|errno| {
-                *outcome.lock() = Err(errno);
+            if failed { Ok(Vec::new()) } else { visit(dir, opened) }.unwrap_or_else(|fault| {
+                *outcome.lock() = Err(fault);
                 Vec::new()
             })
         });
         outcome.into_inner()
     }
 
-    /// Returns whether the entry is a file that comes under rights.
-    fn check_moved(&self, request: Request, moved_dir: &Path, (old, new): (&Path, &Path), stat: &Stat) -> Io<bool> {
+    /// Returns whether the entry is a file that gets values to restore at its new path.
+    fn check_moved(&self, request: Request, moved_dir: &Path, (old, new): (&Path, &Path), stat: &Stat) -> Answer<bool> {
         let was = self.masker.protected.verdict_of(old, stat);
         let will_be = self.masker.protected.verdict(new, stat.is_dir());
         if was.cover != will_be.cover {
@@ -74,15 +76,15 @@ impl View {
         }
         let stays_scanned = self.is_scanned(Layer::Project, &will_be);
         let is_readable = stat.is_file() && was.cover == Cover::Visible;
-        let entitled = is_readable && stays_scanned && self.meets_rights(old, new, &was);
+        let to_restore = is_readable && stays_scanned && self.gains_values(old, new, &was);
         if is_readable && (Kind::of(old) != Kind::of(new) || !stays_scanned) {
             // The rules may not find at the new path what they find at the old.
-            let mut masking = Masking::default();
-            self.stash(request, old, &Entry::new(Layer::Project, *stat, was), &mut masking)?;
-            if let Some(rule) = masking.rule().filter(|_| !stays_scanned) {
+            let mut mask = FileMask::default();
+            self.save_values(request, old, &Entry::new(Layer::Project, *stat, was), &mut mask)?;
+            if let Some(rule) = mask.rule().filter(|_| !stays_scanned) {
                 return Err(request.refuse(old, rule, Errno::PERM));
             }
         }
-        Ok(entitled)
+        Ok(to_restore)
     }
 }

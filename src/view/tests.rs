@@ -10,8 +10,10 @@ use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, OFlags, RenameFlags};
 
-use super::{Caller, Changes, Lookup, Options, Outside, ROOT, View};
+use super::ids::ROOT;
+use super::{Caller, Changes, HandleId, Lookup, NodeId, Options, Outside, SetIds, View};
 use crate::audit::Log;
+use crate::fault::Wait;
 use crate::mask::Masker;
 use crate::policy::Policy;
 use crate::project::Project;
@@ -51,7 +53,7 @@ impl Unmounted {
         let project = Project { root, policy: policy.clone(), audit_log: state.audit_log(), state };
         let view = open(&project);
         Self {
-            caller: Caller { pid: 0, uid: view.owner.0, gid: view.owner.1, patient: true },
+            caller: Caller { pid: 0, uid: view.owner.0, gid: view.owner.1, wait: Wait::AsNeeded },
             view,
             project,
             guards,
@@ -59,21 +61,22 @@ impl Unmounted {
         }
     }
 
-    fn node(&self, path: &Path) -> Option<u64> {
+    fn node(&self, path: &Path) -> Option<NodeId> {
         path.iter().try_fold(ROOT, |parent, name| match self.view.lookup(&self.caller, parent, name).unwrap() {
             Lookup::Found(attr) => Some(attr.node),
             Lookup::Absent(_) => None,
         })
     }
 
-    fn entry<'a>(&self, path: &'a str) -> (u64, &'a OsStr) {
+    fn entry<'a>(&self, path: &'a str) -> (NodeId, &'a OsStr) {
         let path = Path::new(path);
         self.node(path);
         (self.node(path.parent().unwrap()).unwrap(), path.file_name().unwrap())
     }
 
-    fn with_handle<T>(&self, path: &str, flags: OFlags, work: impl FnOnce(u64) -> T) -> T {
-        let handle = self.view.open(&self.caller, self.node(Path::new(path)).unwrap(), flags, false).unwrap().handle;
+    fn with_handle<T>(&self, path: &str, flags: OFlags, work: impl FnOnce(HandleId) -> T) -> T {
+        let handle =
+            self.view.open(&self.caller, self.node(Path::new(path)).unwrap(), flags, SetIds::Keep).unwrap().handle;
         let result = work(handle);
         self.view.release(handle);
         result
@@ -91,7 +94,9 @@ impl model::Driver for Unmounted {
 
     fn read(&mut self, path: &str) -> Vec<u8> {
         self.with_handle(path, OFlags::RDONLY, |handle| {
-            self.view.read(&self.caller, handle, 0..1 << 16, &mut Vec::new()).unwrap().to_vec()
+            let mut buffer = Vec::new();
+            let place = self.view.read(&self.caller, handle, 0..1 << 16, &mut buffer).unwrap();
+            buffer[place].to_vec()
         })
     }
 
@@ -106,7 +111,10 @@ impl model::Driver for Unmounted {
     fn write(&mut self, path: &str, mut offset: usize, pieces: &mut dyn Iterator<Item = &[u8]>) {
         self.with_handle(path, OFlags::WRONLY, |handle| {
             pieces.for_each(|piece| {
-                offset += self.view.write(&self.caller, handle, offset as u64, piece, false, false).unwrap()
+                offset += self
+                    .view
+                    .write(&self.caller, handle, (offset as u64, piece), OFlags::empty(), SetIds::Keep)
+                    .unwrap()
             });
         });
     }

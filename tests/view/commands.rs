@@ -185,3 +185,46 @@ fn the_library_mounts_a_view_and_unmounts_it_on_drop() {
         assert!(!is_mounted(shop));
     });
 }
+
+#[test]
+fn the_library_tells_the_kind_of_an_error_and_the_outcome_of_a_mount() {
+    use veilfs::{ErrorKind, Mount, MountOptions};
+    isolated(|shop| {
+        let kind =
+            |project: &std::path::Path, at| Mount::new(project, at, &MountOptions::default()).err().map(|it| it.kind());
+        assert_eq!(kind(&shop.dir.join("missing"), &shop.view), Some(ErrorKind::Usage));
+        assert_eq!(kind(&shop.real, &shop.real), Some(ErrorKind::MountPoint));
+
+        let mount = Mount::new(&shop.real, &shop.view, &MountOptions::default()).unwrap();
+        shop.inside("cat app.yml; echo A=1 > .env; ! rm .env").ok();
+        let outcome = mount.finish().unwrap();
+        assert_eq!((outcome.counts.redacted, outcome.counts.refused, outcome.pending), (1, 1, 1));
+        assert_eq!(mount.finish().unwrap().counts, outcome.counts);
+        drop(mount);
+
+        std::fs::write(shop.state().join("store/journal"), "damaged\n").unwrap();
+        assert_eq!(kind(&shop.real, &shop.view), Some(ErrorKind::State));
+        shop.write("veilfs.toml", "[nonsense]\n");
+        assert_eq!(kind(&shop.real, &shop.view), Some(ErrorKind::Policy));
+    });
+}
+
+#[test]
+fn the_debug_log_names_each_failed_request_once_with_its_path_and_reason() {
+    isolated(|shop| {
+        shop.write(format!("{}/file", crate::common::token()), "");
+        shop.outside("VEILFS_LOG=debug veilfs mount --background . ../safe").ok();
+        shop.inside("! cat conf/prod/key; ! unlink .env; ! rmdir ghp_*; ! ln app.yml link").ok();
+        let log = shop.veilfs(&["unmount", "../safe"]).err;
+        assert_no_secret(&log);
+        for (request, reason) in [
+            ("lookup ./conf/prod:", "(os error 2): hidden by the rule `/conf/prod/`"),
+            ("remove ./.env:", "(os error 1): refused by the rule `.env"),
+            ("remove ./ghp_REDACTED", "(os error 39): the real filesystem gave this error"),
+            ("link ./app.yml:", "(os error 1): refused by the rule `github"),
+        ] {
+            let lines: Vec<&str> = log.lines().filter(|line| line.contains(request)).collect();
+            assert!(matches!(lines[..], [line] if line.contains(reason)), "{request} {reason} in:\n{log}");
+        }
+    });
+}

@@ -17,6 +17,7 @@ mod saves;
 mod secrecy;
 mod store;
 mod suites;
+mod waiting;
 
 use common::Shop;
 

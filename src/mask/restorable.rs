@@ -1,4 +1,5 @@
-//! The stored values of one file: finding their placeholders in the view's bytes, and the values in real bytes.
+//! The values that one path may restore. This finds their placeholders in the view's bytes, and the values themselves in
+//! real bytes.
 
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -11,9 +12,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::backing::{Errno, Io};
 use crate::detect::Span;
 use crate::secret::Secret;
-use crate::store::{Store, Value};
+use crate::store::{Store, TextId, Value, ValueId};
 
-/// How many bytes on each side of an occurrence go into its mark.
+/// How many bytes on each side of an occurrence go into its hash.
 pub(super) const AROUND: usize = 16;
 
 /// A shorter placeholder would turn up in ordinary text.
@@ -22,7 +23,7 @@ pub(super) const SHORTEST: usize = 4;
 /// The stored form of a masked span of the file at `path`.
 pub(super) fn value(store: &Store, path: &Path, span: &Span, secret: Secret) -> Value {
     Value {
-        id: store.hash(&[path.as_os_str().as_bytes(), &span.placeholder, secret.expose()]),
+        id: ValueId(store.hash(&[path.as_os_str().as_bytes(), &span.placeholder, secret.expose()])),
         origin: path.to_owned(),
         placeholder: span.placeholder.to_vec(),
         secret,
@@ -30,7 +31,7 @@ pub(super) fn value(store: &Store, path: &Path, span: &Span, secret: Secret) -> 
         strong: span.strong,
         quiet: false,
         time: jiff::Timestamp::now(),
-        text: 0,
+        text: TextId::default(),
         whole: false,
     }
 }
@@ -45,10 +46,10 @@ pub(super) struct Occurrence {
     pub start: u64,
     pub value: Arc<Value>,
     /// For a guessable value, the hash of it with the bytes around it.
-    pub mark: Option<u64>,
+    pub hash: Option<u64>,
 }
 
-/// A search for one side of each value, in which the last value with those bytes answers.
+/// A search for the values' placeholders, or for their secrets. Of two values with the same bytes, the later is found.
 struct Search {
     automaton: AhoCorasick,
     values: Vec<Arc<Value>>,
@@ -64,17 +65,17 @@ impl Search {
     }
 }
 
-pub(super) struct Rights {
+pub(super) struct Restorable {
     /// Where two share a placeholder, the later is restored.
-    pub values: Vec<Arc<Value>>,
+    values: Vec<Arc<Value>>,
     pub longest: usize,
     pub any_guessable: bool,
-    by_id: FxHashMap<u64, usize>,
+    by_id: FxHashMap<ValueId, usize>,
     placeholders: Search,
     secrets: Search,
 }
 
-impl Rights {
+impl Restorable {
     pub fn new(values: Vec<Arc<Value>>) -> Io<Self> {
         Ok(Self {
             longest: values.iter().map(|value| value.placeholder.len()).max().unwrap_or(0),
@@ -86,19 +87,19 @@ impl Rights {
         })
     }
 
-    pub fn get(&self, id: u64) -> Option<&Arc<Value>> {
+    pub fn get(&self, id: ValueId) -> Option<&Arc<Value>> {
         self.by_id.get(&id).map(|&index| &self.values[index])
     }
 
     /// The intact placeholders in the view's bytes, in order.
-    pub fn placeholders_in<'a>(&'a self, view: &'a [u8]) -> impl Iterator<Item = (usize, &'a Arc<Value>)> {
+    pub fn placeholders_in<'a>(&'a self, view: &[u8]) -> impl Iterator<Item = (usize, &'a Arc<Value>)> {
         self.placeholders
             .automaton
             .find_iter(view)
             .map(|found| (found.start(), &self.placeholders.values[found.pattern()]))
     }
 
-    /// How many bytes after its start decide an occurrence and its mark.
+    /// How many bytes after its start decide an occurrence and its hash.
     pub fn reach(&self) -> u64 {
         (self.longest + AROUND) as u64
     }
@@ -112,8 +113,8 @@ impl Rights {
             if starts.contains(&start) {
                 let before = &real[found.start().saturating_sub(AROUND)..found.start()];
                 let after = &real[found.end()..real.len().min(found.end() + AROUND)];
-                let mark = value.guessable().then(|| store.hash(&[before, value.secret.expose(), after]));
-                all.push(Occurrence { start, value: value.clone(), mark });
+                let hash = value.guessable().then(|| store.hash(&[before, value.secret.expose(), after]));
+                all.push(Occurrence { start, value: value.clone(), hash });
             }
         }
         all.sort_by_key(|occurrence| (occurrence.start, occurrence.value.placeholder.len()));
@@ -123,7 +124,7 @@ impl Rights {
 
 /// Finds occurrences in a file that arrives in pieces.
 pub(super) struct Finder {
-    pub rights: Arc<Rights>,
+    pub restorable: Arc<Restorable>,
     window: Vec<u8>,
     offset: u64,
     /// Occurrences that start before this have been found.
@@ -132,15 +133,15 @@ pub(super) struct Finder {
 }
 
 impl Finder {
-    pub fn new(rights: Arc<Rights>) -> Self {
-        Self { rights, window: Vec::new(), offset: 0, done: 0, found: Vec::new() }
+    pub fn new(restorable: Arc<Restorable>) -> Self {
+        Self { restorable, window: Vec::new(), offset: 0, done: 0, found: Vec::new() }
     }
 
     pub fn feed(&mut self, store: &Store, bytes: &[u8]) {
         self.window.extend_from_slice(bytes);
-        let decided = (self.offset + self.window.len() as u64).saturating_sub(self.rights.reach());
+        let decided = (self.offset + self.window.len() as u64).saturating_sub(self.restorable.reach());
         if decided > self.done + AROUND as u64 {
-            self.found.extend(self.rights.occurrences(store, &self.window, self.offset, self.done..decided));
+            self.found.extend(self.restorable.occurrences(store, &self.window, self.offset, self.done..decided));
             let keep = decided - AROUND as u64;
             self.window.drain(..(keep - self.offset) as usize);
             (self.done, self.offset) = (decided, keep);
@@ -148,7 +149,7 @@ impl Finder {
     }
 
     pub fn finish(mut self, store: &Store) -> Vec<Occurrence> {
-        self.found.extend(self.rights.occurrences(store, &self.window, self.offset, self.done..u64::MAX));
+        self.found.extend(self.restorable.occurrences(store, &self.window, self.offset, self.done..u64::MAX));
         self.found
     }
 }

@@ -1,4 +1,4 @@
-//! Notes, a moment after the agent has written a file, which secrets in it are the agent's own.
+//! The queue of files that the agent has written. A moment later, the secrets in each are recorded as the agent's own.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,24 +7,26 @@ use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashSet;
 use rustix::fs::OFlags;
 
+use super::View;
+use super::ids::NodeId;
 use super::nodes::Layer;
-use super::{Caller, View};
-use crate::backing::Io;
+use super::request::Caller;
+use crate::fault::{Answer, Wait};
 
 /// Most temporary files are gone or renamed by then, and a burst of writes is over.
 const DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<u64>,
-    members: FxHashSet<u64>,
+    waiting: VecDeque<NodeId>,
+    members: FxHashSet<NodeId>,
     /// When the first of the waiting files was written, and when the last.
     written: Option<(Instant, Instant)>,
     closed: bool,
 }
 
 impl Queue {
-    fn pop(&mut self) -> Option<u64> {
+    fn pop(&mut self) -> Option<NodeId> {
         let id = self.waiting.pop_front()?;
         self.members.remove(&id);
         if self.waiting.is_empty() {
@@ -40,67 +42,64 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub(super) struct Unsettled {
+pub(super) struct Written {
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
 impl View {
-    pub(super) fn written(&self, id: u64) {
+    pub(super) fn note_written(&self, id: NodeId) {
         let layer = self.nodes.lock().get(id).map(|node| node.layer);
-        if layer == Ok(Layer::Git) {
+        if matches!(layer, Ok(Layer::Git)) {
             return self.changed_in(Layer::Git);
         }
-        let mut queue = self.unsettled.queue.lock();
+        let mut queue = self.written.queue.lock();
         if queue.members.insert(id) {
             queue.waiting.push_back(id);
         }
         let now = Instant::now();
         if queue.written.is_none() {
-            self.unsettled.changed.notify_one();
+            self.written.changed.notify_one();
         }
         queue.written.get_or_insert((now, now)).1 = now;
     }
 
-    /// Settles files as they become due, until the view is closed.
-    pub fn keep_settling(&self) {
-        let mut queue = self.unsettled.queue.lock();
+    /// Records the secrets of each file as it becomes due, until the view is closed.
+    pub fn keep_recording(&self) {
+        let mut queue = self.written.queue.lock();
         while !queue.closed {
             match queue.due() {
-                None => self.unsettled.changed.wait(&mut queue),
-                Some(due) if due > Instant::now() => drop(self.unsettled.changed.wait_until(&mut queue, due)),
+                None => self.written.changed.wait(&mut queue),
+                Some(due) if due > Instant::now() => drop(self.written.changed.wait_until(&mut queue, due)),
                 Some(_) => {
                     let id = queue.pop();
-                    parking_lot::MutexGuard::unlocked(&mut queue, || id.map(|id| self.settle(id)));
+                    parking_lot::MutexGuard::unlocked(&mut queue, || id.map(|id| self.record_own_secrets(id)));
                 }
             }
         }
     }
 
-    /// Settles every file now.
-    pub fn settle_all(&self) {
-        let next = || self.unsettled.queue.lock().pop();
+    /// Ends [`Self::keep_recording`], and records every file that still waits.
+    pub(super) fn finish_recording(&self) {
+        self.written.queue.lock().closed = true;
+        self.written.changed.notify_one();
+        let next = || self.written.queue.lock().pop();
         while let Some(id) = next() {
-            // A file that cannot be settled is masked like any other, which is safe.
-            let _ = self.settle(id);
+            // If this fails, the file is masked like any other, which is safe.
+            let _ = self.record_own_secrets(id);
         }
     }
 
-    pub(super) fn stop_settling(&self) {
-        self.unsettled.queue.lock().closed = true;
-        self.unsettled.changed.notify_one();
-    }
-
-    fn settle(&self, id: u64) -> Io<()> {
+    fn record_own_secrets(&self, id: NodeId) -> Answer<()> {
         // An outside write that looked like part of the agent's must be known by now.
         self.catch_up();
         let content = self.content(id)?;
-        let mut masking = content.lock(true)?;
-        if !masking.is_written() {
+        let mut mask = content.lock(Wait::AsNeeded)?;
+        if !mask.is_written() {
             return Ok(());
         }
         let (path, layer, file, stat) = self.open_node(id, OFlags::RDONLY)?;
-        let caller = Caller { pid: 0, uid: self.owner.0, gid: self.owner.1, patient: true };
-        masking.settle(&self.subject(&caller, &path, layer, &self.verdict_now(&path, layer, &stat)?, &file))
+        let caller = Caller { pid: 0, uid: self.owner.0, gid: self.owner.1, wait: Wait::AsNeeded };
+        mask.record_own_secrets(&self.open_file(&caller, &path, layer, &self.verdict_now(&path, layer, &stat)?, &file))
     }
 }

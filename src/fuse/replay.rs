@@ -1,7 +1,7 @@
-//! The daemon's own calls on its mount: echoes of outside changes, and the walk that warms the caches.
+//! The daemon's own calls on its mount: replays of outside changes, and the walk that warms the caches.
 //!
 //! Dropping a cache raises no inotify event. So each outside change is made once more through the mount, where the
-//! kernel reports it to watchers and the adapter, which knows the thread, lets it change nothing.
+//! kernel reports it to watchers. The adapter recognises this thread's requests, and lets them change nothing.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -16,7 +16,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 
 use crate::backing::{self, Io, Stat, Tree};
 use crate::sys::thread::spawn_without_descriptors;
-use crate::view::{Echo, Happened};
+use crate::view::{Happened, NodeId, Replay};
 
 const QUEUE: usize = 16 << 10;
 
@@ -30,13 +30,13 @@ const QUIET: Duration = Duration::from_secs(3);
 /// A small tree is warm within this time, and any program can then unmount it as soon as it is ready.
 const WARM_WAIT: Duration = Duration::from_millis(20);
 
-/// The node that stands for a removed file while its removal is echoed.
+/// The node that stands for a removed file while its removal is replayed.
 pub(super) const STAND_IN: u64 = 1 << 62 | 1 << 61;
 
 #[derive(Default)]
-pub(super) struct Echoes {
+pub(super) struct Replays {
     thread: AtomicU32,
-    current: Mutex<Option<Echo>>,
+    current: Mutex<Option<Replay>>,
     answered: AtomicBool,
     /// The connection is closed, so its device number may go to another mount.
     pub ended: AtomicBool,
@@ -44,7 +44,7 @@ pub(super) struct Echoes {
     quiet_until: Mutex<Option<Instant>>,
 }
 
-impl Echoes {
+impl Replays {
     pub fn is_own(&self, pid: u32) -> bool {
         let is_own = pid != 0 && pid == self.thread.load(Ordering::Relaxed);
         if is_own {
@@ -57,26 +57,26 @@ impl Echoes {
         *self.quiet_until.lock() = Some(Instant::now() + QUIET);
     }
 
-    /// What is being echoed about this name.
-    pub fn about(&self, parent: u64, name: &OsStr) -> Option<(Happened, FileType)> {
+    /// What is being replayed about this name.
+    pub fn about(&self, parent: NodeId, name: &OsStr) -> Option<(Happened, FileType)> {
         let current = self.current.lock();
         current
             .as_ref()
-            .filter(|echo| echo.parent == parent && echo.path.file_name() == Some(name))
-            .map(|echo| (echo.what, echo.kind))
+            .filter(|replay| replay.parent == parent && replay.path.file_name() == Some(name))
+            .map(|replay| (replay.what, replay.kind))
     }
 
-    pub fn start(self: &Arc<Self>, root: PathBuf) -> std::io::Result<SyncSender<Echo>> {
-        let (queue, echoes) = sync_channel::<Echo>(QUEUE);
+    pub fn start(self: &Arc<Self>, root: PathBuf) -> std::io::Result<SyncSender<Replay>> {
+        let (queue, replays) = sync_channel::<Replay>(QUEUE);
         let this = self.clone();
-        spawn_without_descriptors("echo", move || {
+        spawn_without_descriptors("replay", move || {
             this.thread.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::Relaxed);
             // Only a mount that has passed this thread's request to this daemon is known to be its own.
             let answered = |root: &Root| fs::statvfs(&root.path).is_ok() && this.answered.load(Ordering::Acquire);
             let Some(root) = Root::find(root).ok().filter(answered) else { return };
-            for echo in echoes {
-                *this.current.lock() = Some(echo.clone());
-                let _ = root.open(&this).and_then(|view| repeat(&view, &echo));
+            for replay in replays {
+                *this.current.lock() = Some(replay.clone());
+                let _ = root.open(&this).and_then(|view| repeat(&view, &replay));
             }
         })?;
         Ok(queue)
@@ -123,25 +123,25 @@ impl Root {
         Ok(Self { device: Tree::at(&path)?.stat(Path::new(""))?.id.dev, path })
     }
 
-    /// Once the view is unmounted, the path leads to something else, where an echo would be a real change.
-    fn open(&self, echoes: &Echoes) -> Io<Tree> {
-        let quiet_until = *echoes.quiet_until.lock();
+    /// Once the view is unmounted, the path leads to something else, where a replay would be a real change.
+    fn open(&self, replays: &Replays) -> Io<Tree> {
+        let quiet_until = *replays.quiet_until.lock();
         std::thread::sleep(quiet_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now())));
         let view = Tree::at(&self.path)?;
-        let is_ours = view.stat(Path::new(""))?.id.dev == self.device && !echoes.ended.load(Ordering::Acquire);
+        let is_ours = view.stat(Path::new(""))?.id.dev == self.device && !replays.ended.load(Ordering::Acquire);
         if is_ours { Ok(view) } else { Err(backing::Errno::NODEV) }
     }
 }
 
-fn repeat(view: &Tree, echo: &Echo) -> Io<()> {
-    let (dir, name) = view.parent(&echo.path)?;
+fn repeat(view: &Tree, replay: &Replay) -> Io<()> {
+    let (dir, name) = view.parent(&replay.path)?;
     let omit = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
     let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
     // The kernel reports a new mtime alone as a write, and both times as a change of attributes.
     let touch = |last_access| {
         fs::utimensat(&dir, name, &Timestamps { last_access, last_modification: now }, AtFlags::SYMLINK_NOFOLLOW)
     };
-    match (echo.what, echo.kind) {
+    match (replay.what, replay.kind) {
         (Happened::Created, kind) => match kind {
             FileType::Directory => fs::mkdirat(&dir, name, Mode::RWXU),
             FileType::Symlink => fs::symlinkat(".", &dir, name),

@@ -1,24 +1,23 @@
-//! Moves the right to restore placeholders along with a rename.
+//! Keeps the store's records true through renames. Records are kept by path, and each is copied to its new path before
+//! the real rename, so that a crash in between loses nothing.
 
 use std::path::Path;
 
-use super::Masker;
-use crate::backing::Io;
+use super::masker::Masker;
+use crate::fault::Answer;
 use crate::store::{self, Batch, Contents, Inode, Key, Record};
 
 impl Masker {
-    /// Gives the file at `from` the rights of `to`, which it is about to replace. Returns its record as it was.
-    pub fn share_rights(&self, from: &Path, to: &Path) -> Io<Record> {
-        let lent = self.lent_to(to);
+    /// Lets the file at `from` restore the values of `to`, which it is about to replace. Returns its record as it was.
+    pub fn share_restorable(&self, from: &Path, to: &Path) -> Answer<Record> {
+        let history = self.history_of(to);
         self.store.update(|contents, batch| {
             let own = contents.files.get(&from.into()).cloned().unwrap_or_default();
             let theirs = contents.files.get(&to.into()).cloned().unwrap_or_default();
-            lent.iter()
-                .filter(|value| !contents.values.contains_key(&value.id))
-                .for_each(|value| batch.value(value.clone()));
-            let offered = store::joined(&lent.iter().map(|value| value.id).collect::<Vec<_>>(), &theirs.rights);
+            history.iter().for_each(|value| batch.new_value(contents, value));
+            let offered = store::joined(&history.iter().map(|value| value.id).collect::<Vec<_>>(), &theirs.restorable);
             let record = Record {
-                rights: store::joined(&offered, &own.rights),
+                restorable: store::joined(&offered, &own.restorable),
                 holder: own.holder.or(absent(theirs.holder)),
                 ..own.clone()
             };
@@ -27,9 +26,9 @@ impl Masker {
         })
     }
 
-    /// Copies the record of a file that is about to be renamed. The old path keeps its rights: an editor moves a file
-    /// aside and then writes it anew.
-    pub fn carry(&self, from: &Path, to: &Path) -> Io<()> {
+    /// Copies the record of a file that is about to be renamed. The old path can still restore its values,
+    /// because an editor may move a file aside and then write it anew.
+    pub fn copy_record(&self, from: &Path, to: &Path) -> Answer<()> {
         if !self.store.cached().files.contains_key(&from.into()) {
             return Ok(());
         }
@@ -37,7 +36,7 @@ impl Masker {
     }
 
     /// The same for two files that are about to change places.
-    pub fn swap(&self, one: &Path, other: &Path) -> Io<()> {
+    pub fn swap_records(&self, one: &Path, other: &Path) -> Answer<()> {
         self.store.update(|contents, batch| {
             copy(contents, batch, one, other);
             copy(contents, batch, other, one);
@@ -45,7 +44,7 @@ impl Masker {
     }
 
     /// The same for everything below a directory.
-    pub fn carry_below(&self, from: &Path, to: &Path) -> Io<()> {
+    pub fn copy_records_below(&self, from: &Path, to: &Path) -> Answer<()> {
         self.store.update(|contents, batch| {
             for key in contents.files.keys() {
                 if let Key::Path(path) = key
@@ -57,32 +56,34 @@ impl Masker {
         })
     }
 
-    /// Sets the record that `path` keeps now that its file has left, less the part that spoke of that file.
-    pub fn leave(&self, path: &Path, record: Option<Record>) -> Io<()> {
+    /// The file at `path` has left. The path keeps its restorable values, or those of `record` if one is given.
+    pub fn vacate(&self, path: &Path, record: Option<Record>) {
         if !self.store.cached().files.contains_key(&path.into()) {
-            return Ok(());
+            return;
         }
-        self.store.update(|contents, batch| {
+        let vacated = self.store.update(|contents, batch| {
             let left = record.or_else(|| contents.files.get(&path.into()).cloned()).unwrap_or_default();
             let holder = absent(left.holder);
-            let kept = if left.rights.is_empty() { Record::default() } else { Record { holder, ..left } };
+            let kept = if left.restorable.is_empty() { Record::default() } else { Record { holder, ..left } };
             batch.file(contents, path.into(), kept);
-        })
+        });
+        // The file has left already, so its request succeeds. The record as it stands masks no less.
+        vacated.unwrap_or_else(|fault| tracing::error!("{fault}"));
     }
 }
 
 fn copy(contents: &Contents, batch: &mut Batch, from: &Path, to: &Path) {
     let Some(moving) = contents.files.get(&from.into()) else { return };
     let staying = contents.files.get(&to.into()).cloned().unwrap_or_default();
-    let rights = store::joined(&staying.rights, &moving.rights);
+    let restorable = store::joined(&staying.restorable, &moving.restorable);
     batch.file(
         contents,
         to.into(),
-        Record { rights, holder: moving.holder.or(absent(staying.holder)), ..moving.clone() },
+        Record { restorable, holder: moving.holder.or(absent(staying.holder)), ..moving.clone() },
     );
 }
 
-/// A holder's mode, for a record that does not speak of that file.
+/// Keeps the mode of the file that held the values, but not its identity.
 fn absent(holder: Option<(Inode, u32)>) -> Option<(Inode, u32)> {
     holder.map(|(_, mode)| (Inode::NONE, mode))
 }

@@ -1,8 +1,11 @@
 //! Keeps the view true when other processes change the project.
+//!
+//! Each directory is watched with fanotify. An event makes the kernel drop what it has cached of that name, makes the
+//! file's mask scan again, and is replayed for watchers inside the view.
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -10,11 +13,16 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use rustix::fs::FileType;
 
+use super::View;
+use super::cache::{Happened, Notice, Replay, UNWATCHED_TTL};
+use super::ids::{NodeId, ROOT};
 use super::nodes::Layer;
 use super::resolve::Resolved;
-use super::{Echo, Happened, Notice, UNWATCHED_TTL, View};
 use crate::backing::watch::{Change, Event, Watch};
-use crate::backing::{self, Errno, FileId, Io, Stat, Tree};
+use crate::backing::{self, Errno, FileId, Stat, Tree};
+use crate::fault::Answer;
+use crate::mask::is_git_path;
+use crate::policy::paths::Cover;
 use crate::text::shown;
 
 /// The pause that lets the events of one save arrive together.
@@ -24,7 +32,7 @@ const BATCH: Duration = Duration::from_millis(1);
 pub(crate) struct Outside {
     watch: Option<Watch>,
     stop: Option<OwnedFd>,
-    /// Held while events are acted on, so that whoever catches up finds that done.
+    /// Held while events are acted on, so that an open which catches up waits until they have been.
     buffer: Mutex<Vec<u8>>,
     /// Some directory is not watched.
     partial: AtomicBool,
@@ -111,13 +119,12 @@ impl View {
         }
     }
 
-    /// Ends [`Self::keep_watching`] and [`Self::keep_settling`], and finishes their work.
+    /// Ends [`Self::keep_watching`] and [`Self::keep_recording`], and finishes their work.
     pub fn close(&self) {
         if let Some(stop) = &self.outside.stop {
             let _ = rustix::io::write(stop, &1u64.to_ne_bytes());
         }
-        self.stop_settling();
-        self.settle_all();
+        self.finish_recording();
     }
 
     /// Acts on every change that has been reported so far. The caller holds no lock.
@@ -152,7 +159,7 @@ impl View {
     pub fn shadow_changed(&self, path: &Path) {
         let nodes = self.nodes.lock();
         // The kernel has cached nothing below the first name on the way that it does not know.
-        let (mut dir, mut dir_path) = (super::ROOT, std::path::PathBuf::new());
+        let (mut dir, mut dir_path) = (ROOT, PathBuf::new());
         for name in path {
             let known_dir =
                 nodes.child(dir, name).filter(|&id| nodes.get(id).is_ok_and(|it| it.kind == FileType::Directory));
@@ -167,13 +174,13 @@ impl View {
         }
     }
 
-    fn apply_change(&self, change: &Change) -> Io<()> {
-        let _paths = self.paths.read();
+    fn apply_change(&self, change: &Change) -> Answer<()> {
         let nodes = self.nodes.lock();
         let dir = Some(nodes.id_of(change.dir))
             .filter(|&id| nodes.get(id).is_ok_and(|node| node.kind == FileType::Directory));
         let layer = dir.and_then(|id| nodes.get(id).ok()).map(|node| node.layer);
-        // The watch's own path is not kept up for the overlay, and the table's may be behind an outside move.
+        // In the project, the watch knows a directory's path best, since the node table may be behind an outside move.
+        // In the overlay it does not follow moves at all.
         let dir_path = dir
             .filter(|_| layer == Some(Layer::Git))
             .and_then(|id| nodes.path(id).ok())
@@ -188,10 +195,11 @@ impl View {
 
         let path = dir_path.join(name);
         let renamed = change.appeared() || change.vanished();
-        if change.is_dir() && change.appeared() && !crate::mask::is_git_path(&path) {
+        if change.is_dir() && change.appeared() && !is_git_path(&path) {
             self.survey(&path);
         }
-        // Resolving a protected file also learns its values, and marks it for its other names.
+        let _relinking = self.relinking.lock();
+        // Resolving a protected file also learns its values, and protects it under its other names.
         let now = self.resolve(&path).unwrap_or(Resolved::Absent);
         let entry = if let Resolved::Entry(entry) = &now { Some(entry) } else { None };
         if entry.is_none_or(|entry| entry.layer == Layer::Private) && !matches!(now, Resolved::Absent) {
@@ -235,22 +243,24 @@ impl View {
             self.notify(Notice::Content(parent));
         }
         if layer == Some(Layer::Project) {
-            self.echo(change, parent, &path, &now);
+            self.replay(change, parent, &path, &now);
         }
         Ok(())
     }
 
     /// Tells watchers inside the view of a change to something that they can see.
-    fn echo(&self, change: &Change, parent: u64, path: &Path, now: &Resolved) {
-        let echo = |what, kind| self.notify(Notice::Echo(Echo { path: path.to_owned(), parent, what, kind }));
+    fn replay(&self, change: &Change, parent: NodeId, path: &Path, now: &Resolved) {
+        let replay = |what, kind| self.notify(Notice::Replay(Replay { path: path.to_owned(), parent, what, kind }));
         match now {
             Resolved::Hidden(..) => {}
             Resolved::Absent => {
-                let was_visible = self.masker.protected.verdict(path, change.is_dir()).cover
-                    != crate::policy::paths::Cover::Hidden
-                    && !crate::mask::is_git_path(path);
+                let was_visible =
+                    self.masker.protected.verdict(path, change.is_dir()).cover != Cover::Hidden && !is_git_path(path);
                 if change.vanished() && was_visible {
-                    echo(Happened::Removed, if change.is_dir() { FileType::Directory } else { FileType::RegularFile });
+                    replay(
+                        Happened::Removed,
+                        if change.is_dir() { FileType::Directory } else { FileType::RegularFile },
+                    );
                 }
             }
             Resolved::Entry(entry) if entry.layer == Layer::Git || entry.has_copy => {}
@@ -258,12 +268,12 @@ impl View {
                 let kind = entry.stat.kind();
                 let has_news = kind == FileType::RegularFile && (entry.layer == Layer::Project || entry.stat.size > 0);
                 if change.appeared() {
-                    echo(Happened::Created, kind);
+                    replay(Happened::Created, kind);
                 }
                 if has_news && (change.written() || change.appeared()) {
-                    echo(Happened::Written, kind);
+                    replay(Happened::Written, kind);
                 } else if entry.layer == Layer::Project && !change.appeared() {
-                    echo(Happened::Touched, kind);
+                    replay(Happened::Touched, kind);
                 }
             }
         }
@@ -320,7 +330,7 @@ impl View {
 
     /// The known values have changed. A file is checked when it is next opened, so only open ones need telling.
     pub fn rules_changed(&self) {
-        let open: Vec<u64> = self.handles.lock().values().map(|handle| handle.node).collect();
+        let open: Vec<NodeId> = self.handles.lock().values().map(|handle| handle.node).collect();
         open.into_iter().for_each(|id| self.notify(Notice::Content(id)));
     }
 }

@@ -1,0 +1,84 @@
+//! Everything that masking needs for one session of one project.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::known::KnownValues;
+use super::protected::Protected;
+use super::survey::{Enter, Found};
+use crate::backing::Tree;
+use crate::detect::Engine;
+use crate::error::Result;
+use crate::project::Project;
+use crate::role::Role;
+use crate::store::{Store, Value};
+
+pub(crate) struct Masker {
+    pub protected: Protected,
+    pub known: KnownValues,
+    pub store: Arc<Store>,
+    /// Whether content is masked at all.
+    pub masks: bool,
+    /// Whether env files keep their names and harmless values.
+    pub env_keys: bool,
+    pub(super) role: Role,
+    /// The values that each path has held in git's history. They are stored only once they are written to a file.
+    pub(super) history: RwLock<FxHashMap<PathBuf, Vec<Arc<Value>>>>,
+}
+
+impl Masker {
+    /// Opens the project's store. Known values come with the first [`Self::survey`].
+    pub fn open(project: &Project, masks: bool, role: Role) -> Result<Self> {
+        let store = Arc::new(Store::open(&project.state)?);
+        let rules = project.policy.redact.engine(store.key())?;
+        Ok(Self {
+            protected: Protected::new(project, rules.clone())?,
+            known: KnownValues::new(store.clone(), rules),
+            store,
+            masks: masks && project.policy.redact.enabled,
+            env_keys: project.policy.redact.env_keys,
+            role,
+            history: RwLock::default(),
+        })
+    }
+
+    /// The real project.
+    pub fn tree(&self) -> &Tree {
+        &self.protected.tree
+    }
+
+    /// Walks the tree below `start` for protected files and learns their values. `enter` sees each directory before
+    /// it is listed.
+    pub fn survey(&self, start: &Path, enter: &Enter) -> Found {
+        let mut found = self.protected.survey(start, enter);
+        self.known.learn(std::mem::take(&mut found.values));
+        found
+    }
+
+    /// A number that changes whenever the same content might be masked differently.
+    pub fn fingerprint(&self) -> u64 {
+        self.fingerprint_with(&self.known.current_engine().unwrap_or_else(|_| self.known.engine().into()))
+    }
+
+    /// As [`Self::fingerprint`], but it stays the same when known values are added.
+    pub fn policy_fingerprint(&self) -> u64 {
+        self.fingerprint_with(&self.known.rules)
+    }
+
+    fn fingerprint_with(&self, engine: &Engine) -> u64 {
+        let rules = if self.masks { engine.fingerprint() } else { 0 };
+        self.store.hash(&[&self.protected.paths.fingerprint().to_le_bytes(), &rules.to_le_bytes()])
+    }
+
+    pub(super) fn history_of(&self, path: &Path) -> Vec<Arc<Value>> {
+        self.history.read().get(path).cloned().unwrap_or_default()
+    }
+
+    /// Whether there is any placeholder that would be restored if it were written at `path`.
+    pub fn restores_at(&self, path: &Path) -> bool {
+        self.store.cached().restores_at(path) || self.history.read().contains_key(path)
+    }
+}
