@@ -1,38 +1,52 @@
-//! The shadow repository that the agent gets in place of the real `.git`, and the exchange between the two.
+//! Gives the agent a repository of its own, the *shadow*, and keeps it in step with the real one.
 //!
-//! Out, [`export`] sanitizes real objects and [`publish`] moves the shadow's refs. In, [`import`] rebuilds the agent's
-//! commits and [`land`] moves the real refs. The shadow is hostile input: all access to it goes through [`dir`].
+//! The real `.git` is never served. The shadow has the same branches and commit ids, but its content is masked as the
+//! view's is. The user's changes are *exported* to it. The agent's commits are *imported*, which puts the real values
+//! back, and then *land* on the real branches. A change that cannot land safely is *held* for `veilfs review`.
+//!
+//! # The parts
+//!
+//! - `worker` is the thread that decides when to take a step, and `exchange` takes it.
+//! - `export`, `import` and `land` do the work. They borrow what they need from the exchange and never call it.
+//! - `masking` says what the agent may see, and `pace` says whether the agent's git may be at work.
+//! - `repo` reads and writes the two repositories, `state` holds the records, and `format` knows git's bytes.
+//!
+//! # One step
+//!
+//! 1. Take the exchange's lock, and load what other processes have recorded.
+//! 2. Read the real refs and config. Stop here if a rebase or merge of the user's is making progress.
+//! 3. Make an empty shadow if there is none, or if it is damaged.
+//! 4. Rebuild the shadow if the policy or the known values have changed.
+//! 5. Export the settings.
+//! 6. Land each ref that the agent has moved, or hold it. Save the ledger.
+//! 7. Export the user's new commits, then the index, then the refs.
+//! 8. After a rebuild, take the old objects out of the shadow.
+//! 9. Export some more of the older history, if any is missing. Save the records and release the lock.
+//!
+//! # Locks, in the order in which they are taken
+//!
+//! 1. `git/lock` in the state directory is held for a whole step or decision, by one process at a time.
+//! 2. `git/sessions` is held shared by each session for as long as it runs. It is taken, and tested for other holders,
+//!    only under the first lock, so nobody ever waits for it.
+//! 3. Git's own lock files come next, in one repository at a time. In the real one, a ref is locked before the index.
+//!    In the shadow, a ref is locked before `packed-refs`, and the index is locked alone. veilfs never waits for one of
+//!    these for more than a few seconds: it tries again in a later step.
+//! 4. The locks of the masker and of the view come last, inside calls to the masker and to [`OnChange`]. A request of
+//!    the view never waits for git, because [`Shadow::poke`] takes no lock.
 
-mod blob_masker;
-mod command;
-mod dir;
 mod exchange;
 mod export;
+mod format;
 mod import;
-mod index;
-mod install;
-mod journal;
 mod land;
-mod ledger;
-mod object;
-mod owner;
-mod pack;
-mod path;
-mod publish;
-mod real;
-mod rebuild;
-mod refs;
-mod restore;
-mod review;
-mod settings;
-mod store;
-mod tree;
+mod masking;
+mod pace;
+mod repo;
+mod state;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -42,13 +56,13 @@ use crate::mask::{Masker, is_git_path};
 use crate::policy::paths::Cover;
 use crate::project::Project;
 use crate::text::shown;
-use exchange::{Exchange, HOME};
-use ledger::Ledger;
-use real::Repository;
+use exchange::Exchange;
+use import::Review;
+use repo::{GitProgram, RealRepo, ShadowDir};
+use state::{Ledger, RecordDir};
 use worker::{Bell, Worker};
 
-/// Tells the view of a name that veilfs itself has made, replaced or removed in the shadow, such as `.git/HEAD`.
-pub(crate) type OnChange = Arc<dyn Fn(&std::path::Path) + Send + Sync>;
+pub(crate) use {repo::OnChange, state::Held};
 
 /// A session's handle on the exchange.
 #[derive(Clone)]
@@ -57,35 +71,24 @@ pub(crate) struct Shadow {
     worker: Arc<Mutex<Option<JoinHandle<()>>>>,
 }
 
-/// A change of the agent's that waits for `veilfs review`.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Held {
-    pub id: String,
-    pub branch: String,
-    pub reason: String,
-    /// The commits and their paths, masked, on several lines.
-    pub summary: String,
-}
-
 impl Shadow {
-    /// Brings the shadow up to date and keeps it so. `None` if the project is in no repository.
-    pub fn start(project: &Project, masker: Arc<Masker>, log: Log, _changed: OnChange) -> Result<Option<Self>> {
-        let Some(repository) = Repository::find(&project.root)? else {
-            return drop_shadow(project).map(|()| None);
+    /// Brings the shadow up to date, and starts the thread that keeps it so. Returns `None` if the project is in no
+    /// repository.
+    pub fn start(project: &Project, masker: Arc<Masker>, log: Log, changed: OnChange) -> Result<Option<Self>> {
+        let Some(repository) = RealRepo::find(&project.root)? else {
+            return drop_shadow(project, changed).map(|()| None);
         };
         for dir in [&repository.git.git_dir, &repository.common] {
             if let Ok(inside) = dir.strip_prefix(&project.root)
                 && !is_git_path(inside)
                 && masker.protected.verdict(inside, true).cover != Cover::Hidden
             {
-                let inside = shown(inside);
-                return Err(Error::failure(format!(
-                    "the repository is in plain view at {inside}; add it to paths.hide"
-                )));
+                let message = format!("the repository is in plain view at {}; add it to paths.hide", shown(inside));
+                return Err(Error::failure(message));
             }
         }
         let bell = Arc::new(Bell::new()?);
-        let worker = Worker::start(Exchange::open(project, masker, repository)?, log, bell.clone())?;
+        let worker = Worker::start(Exchange::open(project, masker, repository, changed)?, log, bell.clone())?;
         let worker = std::thread::Builder::new().name("git".into()).spawn(|| worker.run());
         Ok(Some(Self { bell, worker: Arc::new(Mutex::new(Some(worker.context(|| "cannot start a thread")?))) }))
     }
@@ -97,48 +100,35 @@ impl Shadow {
 
     /// Lands what is left and stops the exchange.
     pub fn finish(&self) {
-        self.bell.stop.store(true, Ordering::SeqCst);
-        self.bell.ring();
+        self.bell.ring_last();
         if self.worker.lock().take().is_some_and(|worker| worker.join().is_err()) {
             tracing::error!("git: the exchange stopped early; the next session lands what is left");
         }
     }
 }
 
-/// What waits for review.
+/// Returns the changes that wait for review.
 pub(crate) fn held(project: &Project) -> Result<Vec<Held>> {
-    let ledger: Ledger = ledger::load(&project.state.dir().join(HOME).join(ledger::FILE))?;
+    let ledger: Ledger = state::load(&RecordDir::of(project).ledger)?;
     Ok(ledger.holds.into_iter().map(|hold| hold.held).collect())
 }
 
 /// Lands a held change or sets it aside, and says what it did.
 pub(crate) fn settle(project: &Project, masker: Arc<Masker>, id: &str, accept: bool) -> Result<String> {
-    let repository = Repository::find(&project.root)?.ok_or_else(|| Error::failure("the project has no repository"))?;
-    Exchange::open(project, masker, repository)?.locked(|exchange| {
-        exchange.learn_credentials(&exchange.repository.config()?);
-        exchange.settle(id, accept)
-    })
+    let repository = RealRepo::find(&project.root)?.ok_or_else(|| Error::failure("the project has no repository"))?;
+    let review = if accept { Review::Accepted } else { Review::Rejected };
+    // This process has no view to tell. The views of running sessions hear of any change through fanotify.
+    Exchange::open(project, masker, repository, Arc::new(|_| {}))?.locked(|exchange| exchange.decide(id, review))
 }
 
-/// Takes away the shadow of a repository that is gone. A repository that the agent made itself has no ledger.
-fn drop_shadow(project: &Project) -> Result<()> {
-    let home = project.state.dir().join(HOME);
-    let file = home.join(ledger::FILE);
-    if !file.exists() {
+/// Takes away the shadow of a repository that is gone. A repository that the agent made itself stays, and is told apart
+/// by having no ledger.
+fn drop_shadow(project: &Project, changed: OnChange) -> Result<()> {
+    let RecordDir { ledger, scratch, attic, .. } = RecordDir::of(project);
+    if !ledger.exists() {
         return Ok(());
     }
-    let dir = dir::Dir::open(&project.state.overlay()?, home.join("stage"), command::Programs::outside(&project.root))?;
-    exchange::set_aside(&dir, &home)?;
-    std::fs::remove_file(&file).context(|| format!("cannot remove {}", shown(&file)))
-}
-
-/// Tries for up to two seconds to get something that a git command of the agent's may hold.
-fn patiently<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    loop {
-        match attempt()? {
-            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
-            outcome => return Ok(outcome),
-        }
-    }
+    let (overlay, program) = (project.state.overlay()?, GitProgram::outside(&project.root));
+    ShadowDir::open(&overlay, scratch, program, changed)?.set_aside(&attic)?;
+    std::fs::remove_file(&ledger).context(|| format!("cannot remove {}", shown(&ledger)))
 }

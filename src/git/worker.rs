@@ -1,4 +1,7 @@
-//! The thread that runs the exchange. It sleeps until the agent or the user changes something.
+//! The thread that decides when the exchange takes a step, and reports to the user what went wrong or is held.
+//!
+//! It sleeps until the view reports a write to the shadow, inotify reports a change to the real repository, or a step
+//! that was put off becomes due.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -12,23 +15,26 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::exchange::{Exchange, Moment};
+use super::exchange::Exchange;
+use super::pace::{Audience, Turn};
 use crate::audit::{Action, Event, Log};
 use crate::error::{Context, Result};
 
 /// A git command makes several changes in a row. A step starts after a pause this long, or after `LONGEST_WAIT`.
 const PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_WAIT: Duration = Duration::from_millis(400);
-/// What is held because of a lock or a race is tried again after this long, before the user hears of it.
+/// A new hold may come from a lock or a race, so it is tried again after this long before the user is told of it.
 const SECOND_LOOK: Duration = Duration::from_millis(300);
+/// How many steps the end of a session takes at most, while the user's index is locked or new holds appear.
 const LAST_TRIES: usize = 8;
+/// How often the real repository is checked if inotify cannot be used.
 const WITHOUT_WATCHES: Duration = Duration::from_secs(2);
 
-/// How other threads wake the worker.
+/// Lets other threads wake the worker without blocking.
 pub(super) struct Bell {
     event: OwnedFd,
     rung: AtomicBool,
-    pub stop: AtomicBool,
+    stop: AtomicBool,
 }
 
 impl Bell {
@@ -43,6 +49,12 @@ impl Bell {
         }
     }
 
+    /// Asks the worker to take its last step and end.
+    pub fn ring_last(&self) {
+        self.stop.store(true, Ordering::SeqCst);
+        self.ring();
+    }
+
     fn take(&self) -> bool {
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
         self.rung.swap(false, Ordering::SeqCst)
@@ -53,11 +65,13 @@ pub(super) struct Worker {
     exchange: Exchange,
     log: Log,
     bell: Arc<Bell>,
-    /// `None` if the kernel has no watches to give.
+    /// The inotify instance, or `None` if the kernel has no watches left to give.
     watches: Option<OwnedFd>,
-    enrolment: Option<File>,
-    /// The holds that the last step found, and those that the user has been told of.
+    /// The file whose shared lock shows other processes that this session is using the shadow.
+    sessions: Option<File>,
+    /// The ids of the holds that the last step found.
     noticed: BTreeSet<String>,
+    /// The ids of the holds that the user has been told of.
     reported: BTreeSet<String>,
     last_error: Option<String>,
 }
@@ -67,11 +81,11 @@ impl Worker {
     pub fn start(exchange: Exchange, log: Log, bell: Arc<Bell>) -> Result<Self> {
         let watches = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         let (noticed, reported) = Default::default();
-        let mut worker = Self { exchange, log, bell, watches, enrolment: None, noticed, reported, last_error: None };
+        let mut worker = Self { exchange, log, bell, watches, sessions: None, noticed, reported, last_error: None };
         worker.watch();
-        worker.enrolment = Some(worker.exchange.locked(|exchange| {
-            let (file, moment) = exchange.enrol()?;
-            exchange.step(moment, true).map(|()| file)
+        worker.sessions = Some(worker.exchange.locked(|exchange| {
+            let (file, audience) = exchange.join_sessions()?;
+            exchange.step(audience, Turn::First).map(|()| file)
         })?);
         if worker.watches.is_none() {
             tracing::warn!("git: there are no inotify watches to be had, so the repository is checked every 2 s");
@@ -80,22 +94,22 @@ impl Worker {
     }
 
     pub fn run(mut self) {
-        self.report(Ok(()), false);
+        self.report(Ok(()), Turn::First);
         loop {
             let project_changed = self.wait();
             if self.bell.stop.load(Ordering::SeqCst) {
-                let is_done = self.exchange.due.is_none() && self.exchange.ledger.holds.is_empty();
-                if project_changed || !is_done || !self.exchange.is_settled() {
+                let is_done = self.exchange.pace().due.is_none() && self.exchange.records().ledger.holds.is_empty();
+                if project_changed || !is_done || !self.exchange.is_up_to_date() {
                     self.finish();
                 }
                 return;
             }
-            let is_due = self.exchange.due.is_some_and(|due| due <= Instant::now());
-            if project_changed || is_due || !self.exchange.is_settled() {
+            let is_due = self.exchange.pace().due.is_some_and(|due| due <= Instant::now());
+            if project_changed || is_due || !self.exchange.is_up_to_date() {
                 self.watch();
-                self.exchange.due = None;
-                let result = self.exchange.locked(|exchange| exchange.step(Moment::Running, false));
-                self.report(result, false);
+                self.exchange.pace().due = None;
+                let result = self.exchange.locked(|exchange| exchange.step(Audience::ThisSession, Turn::Later));
+                self.report(result, Turn::Later);
             }
         }
     }
@@ -103,17 +117,17 @@ impl Worker {
     fn finish(mut self) {
         for tries_left in (0..LAST_TRIES).rev() {
             let result = self.exchange.locked(|exchange| {
-                let is_alone = self.enrolment.as_ref().is_some_and(|file| file.try_lock().is_ok());
-                let result = exchange.step(if is_alone { Moment::Alone } else { Moment::Beside }, false);
-                // A failed try has given up the shared lock too.
-                self.enrolment.take().inspect(|file| drop(file.unlock()));
+                let audience = self.sessions.as_ref().map_or(Audience::OtherSessions, Audience::besides);
+                let result = exchange.step(audience, Turn::Last);
+                // The session leaves now in any case, because even a failed `try_lock` has given up its shared lock.
+                self.sessions.take().inspect(|file| drop(file.unlock()));
                 result
             });
-            let is_locked = self.exchange.repository.index_file().with_extension("lock").exists();
-            let holds = &self.exchange.ledger.holds;
+            let is_locked = self.exchange.real().index_file().with_extension("lock").exists();
+            let holds = &self.exchange.records().ledger.holds;
             let is_new = holds.iter().any(|hold| !self.noticed.contains(&hold.held.id));
             let is_last = tries_left == 0 || holds.is_empty() || !is_locked && !is_new;
-            self.report(result, is_last);
+            self.report(result, if is_last { Turn::Last } else { Turn::Later });
             if is_last {
                 return;
             }
@@ -121,17 +135,18 @@ impl Worker {
         }
     }
 
-    fn report(&mut self, result: Result<()>, is_last: bool) {
+    /// Warns the user of a new error, and of each hold that has lasted for two steps or is left at the end.
+    fn report(&mut self, result: Result<()>, turn: Turn) {
         let error = result.err().map(|error| error.to_string());
-        if let Some(error) = error.as_ref().filter(|_| error != self.last_error || is_last) {
+        if let Some(error) = error.as_ref().filter(|_| error != self.last_error || turn == Turn::Last) {
             tracing::warn!("git: the view's repository and the project's are out of step: {error}");
-            self.exchange.wake_in(SECOND_LOOK);
+            self.exchange.pace().wake_in(SECOND_LOOK);
         }
         self.last_error = error;
-        let holds = self.exchange.ledger.holds.clone();
+        let holds = self.exchange.records().ledger.holds.clone();
         for held in holds.iter().map(|hold| &hold.held) {
-            if !is_last && !self.noticed.contains(&held.id) {
-                self.exchange.wake_in(SECOND_LOOK);
+            if turn != Turn::Last && !self.noticed.contains(&held.id) {
+                self.exchange.pace().wake_in(SECOND_LOOK);
             } else if self.reported.insert(held.id.clone()) {
                 tracing::warn!("git: holding a change to {}: {}; see `veilfs review`", held.branch, held.reason);
                 let (path, command) = (Path::new(".git"), format!("git: {}: {}", held.branch, held.reason));
@@ -145,7 +160,7 @@ impl Worker {
     /// Watches the real refs, index and config, and the ledger, which `veilfs review` and other sessions change.
     fn watch(&mut self) {
         let Some(watches) = &self.watches else { return };
-        let repository = &self.exchange.repository;
+        let repository = self.exchange.real();
         let below = ["refs", "reftable", "info"].map(|name| repository.common.join(name));
         let below = below.into_iter().chain([repository.git.git_dir.join("reftable")]).flat_map(|top| {
             let entries = ignore::WalkBuilder::new(top).standard_filters(false).build().flatten();
@@ -153,18 +168,18 @@ impl Worker {
         });
         let changes = WatchFlags::MOVED_TO | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::CLOSE_WRITE;
         let dirs = below.chain([repository.git.git_dir.clone(), repository.common.clone()]).map(|dir| (dir, changes));
-        let mut dirs = dirs.chain([(self.exchange.home.clone(), WatchFlags::MOVED_TO)]);
+        let mut dirs = dirs.chain([(self.exchange.records().dir.path.clone(), WatchFlags::MOVED_TO)]);
         if dirs.any(|(dir, flags)| inotify::add_watch(watches, dir, flags) == Err(rustix::io::Errno::NOSPC)) {
             self.watches = None;
         }
     }
 
-    /// Returns once a step may be needed, and says whether the real repository changed.
+    /// Waits until a step may be needed, and returns whether the real repository or the ledger has changed.
     fn wait(&mut self) -> bool {
         if self.watches.is_none() {
-            self.exchange.wake_in(WITHOUT_WATCHES);
+            self.exchange.pace().wake_in(WITHOUT_WATCHES);
         }
-        let left = self.exchange.due.map(|due| due.saturating_duration_since(Instant::now()));
+        let left = self.exchange.pace().due.map(|due| due.saturating_duration_since(Instant::now()));
         let sources = [&self.bell.event].into_iter().chain(&self.watches);
         let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         if !self.bell.stop.load(Ordering::SeqCst) {
@@ -187,9 +202,11 @@ impl Worker {
         let mut reader = inotify::Reader::new(watches, &mut buffer);
         let mut changed = false;
         while let Ok(event) = reader.next() {
-            // A failed attempt of the worker's own also takes and drops a ref's lock.
+            // Lock files are ignored, or a failed landing would wake the worker for ever by taking a ref's lock. The
+            // index's lock is the exception, since a held change may be waiting for it.
             let name = event.file_name().map_or(&[][..], |name| name.to_bytes());
-            changed |= !name.ends_with(b".lock") || name == b"index.lock" && !self.exchange.ledger.holds.is_empty();
+            changed |=
+                !name.ends_with(b".lock") || name == b"index.lock" && !self.exchange.records().ledger.holds.is_empty();
         }
         changed
     }

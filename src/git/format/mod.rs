@@ -1,0 +1,16 @@
+//! Git's data formats: objects, trees, packs, the index, refs and paths.
+//!
+//! This folder only turns bytes into values and values into bytes. It keeps no state and opens no file.
+
+pub mod index;
+mod object;
+pub mod pack;
+mod path;
+pub mod refs;
+mod tree;
+
+pub use index::{Index, IndexEntry};
+pub use object::{Commit, Format, Id, Kind, MAX_OBJECT, Object, ShadowId, id_line};
+pub use path::TreePath;
+pub use refs::{BRANCHES, HEAD, OPERATIONS, REPLACEMENTS, Refs, Target};
+pub use tree::{Change, Changes, DIRECTORY, Edits, Node, Placed, SUBMODULE, SYMLINK, Tree, parse_tree, tree_bytes};

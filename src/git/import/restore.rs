@@ -1,0 +1,141 @@
+//! Puts the real values back into a blob of the agent's, and checks that they belong there.
+
+use std::path::Path;
+
+use bstr::ByteSlice;
+
+use super::{Importer, objection::Objection};
+use crate::detect;
+use crate::error::Result;
+use crate::git::format::{Id, Kind, Node, ShadowId, TreePath};
+use crate::git::state::Fact;
+use crate::mask::Restored;
+
+/// How another parent of a merge has changed one path, as real entries.
+#[derive(Clone, Copy)]
+pub(super) struct Incoming {
+    pub base: Option<Node>,
+    pub theirs: Option<Node>,
+    /// What the agent sees of `theirs`.
+    pub shown: Option<Node>,
+}
+
+/// A committed blob with masked spans: its path, its real id and its id in the shadow.
+type MaskedBlob = (TreePath, Id, ShadowId);
+
+/// Where the values of one changed path can come from.
+pub(super) struct Origins<'a> {
+    /// The path's entry in the first real parent.
+    pub ours: Option<Node>,
+    /// What the agent saw of `ours`.
+    pub seen: Option<Node>,
+    pub incoming: Option<Incoming>,
+    /// The masked files that the commit deletes. It may have moved one of them to this path.
+    pub renamed: &'a [MaskedBlob],
+}
+
+/// Real content that values can be taken from, and the path that its placeholders were made for.
+type Source = (TreePath, Vec<u8>);
+
+impl Importer<'_> {
+    /// Returns the real content for the agent's blob `id` at `path`, and raises the objections to it.
+    pub(super) fn restore(&mut self, path: &TreePath, id: Id, origins: &Origins) -> Result<Vec<u8>> {
+        let view = self.shadow.objects.read(id, Kind::Blob)?;
+        let mut read = |node: Option<Node>| self.source(path, node.filter(|node| node.is_blob()).map(|node| node.id));
+        let (theirs, base) = origins.incoming.map_or((None, None), |merged| (merged.theirs, merged.base));
+        let (ours, theirs, base) = (read(origins.ours)?, read(theirs)?, read(base)?);
+        let is_unchanged = theirs.is_none() && origins.seen.is_some_and(|seen| seen.id == id);
+        if let Some((_, real)) = ours.as_ref().filter(|_| is_unchanged) {
+            return Ok(real.clone());
+        }
+
+        // A value may be committed here if one of these blobs has it: an earlier version, or a renamed file.
+        let mut committed: Vec<MaskedBlob> = origins.renamed.to_vec();
+        committed.sort_by_key(|&(_, _, shadow)| shadow.0 != id);
+        let history = self.id_map.masked.get(path).cloned().unwrap_or_default();
+        let same_version = history.iter().find(|(_, shadow)| shadow.0 == id).map(|(real, _)| *real);
+        let mut others = Vec::from_iter(self.source(path, same_version)?);
+        for (from, real, _) in &committed {
+            others.extend(self.source(from, Some(*real))?);
+        }
+        let parent = origins.ours.zip(origins.seen).map(|(real, seen)| (path.clone(), real.id, ShadowId(seen.id)));
+        committed.splice(..0, parent);
+        committed.extend(history.into_iter().map(|(real, shadow)| (path.clone(), real, shadow)));
+        let unmasked = self.id_map.unmasked.get(path).into_iter().flatten();
+        let unmasked = unmasked.map(|&id| self.masking.recall(id)).collect::<Result<Vec<_>>>()?;
+        others.extend(unmasked.iter().map(|content| (path.clone(), content.clone())));
+        others.extend(self.real.work_file(path).ok().flatten().map(|content| (path.clone(), content)));
+
+        let with = |first: &[&Option<Source>]| {
+            let sources = first.iter().copied().flatten().chain(&others);
+            let from: Vec<(&Path, &[u8])> = sources.map(|(path, content)| (path.as_path(), &content[..])).collect();
+            self.masking.masker.restore(path.as_path(), &view, &from)
+        };
+        let mut restored = with(&[&ours, &theirs])?;
+        // One placeholder can stand for a different weak value on each side of a merge. The side that changed it wins.
+        if theirs.is_some() {
+            let (other, unchanged) = (with(&[&theirs, &ours])?, with(&[&base, &ours, &theirs])?);
+            if unchanged.bytes == restored.bytes {
+                restored = other;
+            } else if other.bytes != restored.bytes && other.bytes != unchanged.bytes {
+                self.objections.raise(Objection::MergesMaskedValue(path.clone()));
+            }
+        }
+
+        for value in restored.values.iter().map(|value| value.expose()) {
+            if !unmasked.iter().any(|content| content.contains_str(value)) && !self.is_masked_in(&committed, value)? {
+                self.objections.raise(Objection::CommitsSecret(path.clone()));
+            }
+        }
+        if self.would_show(path, &view, &restored) {
+            self.objections.raise(Objection::ExposesSecret(path.clone()));
+        }
+        let is_old = |text: &[u8]| ours.iter().chain(&theirs).any(|(_, content)| content.contains_str(text));
+        if detect::placeholders(&restored.bytes).any(|range| !is_old(&restored.bytes[range])) {
+            self.objections.raise(Objection::StrayPlaceholder(path.clone()));
+        }
+        // `written` saves the agent's blob to disk, so it is skipped for a commit that is going to be held.
+        if self.objections.check().is_ok() {
+            let real = self.real.format.id_of(Kind::Blob, &restored.bytes);
+            self.facts.push(Fact::Written(path.clone(), real, self.masking.written(path, &view, &restored.bytes)?));
+        }
+        Ok(restored.bytes)
+    }
+
+    fn source(&mut self, path: &TreePath, id: Option<Id>) -> Result<Option<Source>> {
+        let Some(id) = id else { return Ok(None) };
+        let exists = self.real.objects.unwritten.contains_key(&id) || self.real.objects.has(id)?;
+        exists.then(|| Ok((path.clone(), self.real.objects.read(id, Kind::Blob)?))).transpose()
+    }
+
+    /// Whether one of `blobs` has `value` at a place where it is masked. A place that the agent can see does not count,
+    /// because the agent may have written a guess there.
+    fn is_masked_in(&mut self, blobs: &[MaskedBlob], value: &[u8]) -> Result<bool> {
+        for (path, real, shadow) in blobs.iter().filter(|(_, real, shadow)| *real != shadow.0) {
+            let source = self.source(path, Some(*real))?;
+            let Some((_, real)) = source.filter(|(_, real)| real.contains_str(value)) else { continue };
+            let shadow = self.shadow.objects.read(shadow.0, Kind::Blob)?;
+            if real.find_iter(value).any(|at| shadow.get(at..at + value.len()) != Some(value)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether the view would show a restored value, once the user's git has written this content to the work tree.
+    fn would_show(&self, path: &TreePath, view: &[u8], restored: &Restored) -> bool {
+        if restored.values.is_empty() {
+            return false;
+        }
+        let real = &restored.bytes;
+        let rendered = self.masking.masker.render(path.as_path(), real);
+        let rendered = rendered.as_ref().unwrap_or(real);
+        let values = restored.values.iter().map(|value| value.expose());
+        let mut places = values.flat_map(|value| real.find_iter(value).map(|at| at..at + value.len()));
+        places.any(|place| {
+            let secret = place.filter(|&at| view[at] != real[at]);
+            // A placeholder can equal its value in a few bytes by chance, so more than half of them must match.
+            2 * secret.clone().filter(|&at| rendered[at] == real[at]).count() > secret.count()
+        })
+    }
+}
