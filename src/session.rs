@@ -8,7 +8,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::audit::{Counts, Log};
 use crate::error::{Context, Result};
-use crate::fuse::{self, Channel};
+use crate::fuse::{self, Connection};
 use crate::git::{OnChange, Shadow};
 use crate::mask::Masker;
 use crate::policy::git::Mode;
@@ -90,20 +90,23 @@ impl Session {
 
     /// Serves a descriptor of /dev/fuse that is mounted already. `reach` is this process's path to the view's root.
     pub fn serve(&self, device: OwnedFd, reach: PathBuf) -> Result<()> {
-        self.serve_on(Channel::Mounted(device, reach), || {})
+        self.serve_on(Connection::Mounted(device, reach), || {})
     }
 
     /// Mounts the view at `at`, and calls `ended` once it has been unmounted.
     pub fn mount(&self, at: &Path, ended: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.serve_on(Channel::Mount { at, source: &self.project.root, allow_other: self.options.allow_other }, ended)
+        self.serve_on(
+            Connection::Mount { at, source: &self.project.root, allow_other: self.options.allow_other },
+            ended,
+        )
     }
 
-    fn serve_on(&self, channel: Channel, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+    fn serve_on(&self, connection: Connection, ended: impl FnOnce() + Send + 'static) -> Result<()> {
         // The daemon holds a descriptor for each file that any process has open in the view.
         let mut limit = getrlimit(Resource::Nofile);
         limit.current = limit.maximum;
         let _ = setrlimit(Resource::Nofile, limit);
-        fuse::serve(self.view.clone(), channel, ended)?;
+        fuse::serve(self.view.clone(), connection, ended)?;
         for (name, work) in [("watch", View::keep_watching as fn(&View)), ("own-secrets", View::keep_recording)] {
             let view = self.view.clone();
             std::thread::Builder::new()

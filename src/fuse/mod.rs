@@ -19,7 +19,7 @@ use crate::text::shown;
 use crate::view::View;
 
 /// Where the view is served.
-pub(crate) enum Channel<'a> {
+pub(crate) enum Connection<'a> {
     /// Mount it here.
     Mount { at: &'a Path, source: &'a Path, allow_other: bool },
     /// It is mounted already, on this descriptor of /dev/fuse, and this process reaches its root by this path.
@@ -27,14 +27,14 @@ pub(crate) enum Channel<'a> {
 }
 
 /// Serves `view` on threads of its own, and calls `ended` when the kernel has closed the connection.
-pub(crate) fn serve(view: Arc<View>, channel: Channel, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(crate) fn serve(view: Arc<View>, connection: Connection, ended: impl FnOnce() + Send + 'static) -> Result<()> {
     let replays = Arc::new(replay::Replays::default());
     let notifier = Arc::new(std::sync::OnceLock::new());
     let filesystem = ops::Adapter::new(view.clone(), replays.clone(), notifier.clone());
     let mut config = Config::default();
     config.n_threads = Some(threads());
-    let (session, reach) = match channel {
-        Channel::Mount { at, source, allow_other } => {
+    let (session, reach) = match connection {
+        Connection::Mount { at, source, allow_other } => {
             config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
             config.mount_options = vec![
                 MountOption::FSName(source.to_string_lossy().into()),
@@ -46,7 +46,7 @@ pub(crate) fn serve(view: Arc<View>, channel: Channel, ended: impl FnOnce() + Se
             (session.map_err(|cause| mountpoint::explain_failure(at, &cause))?, at.to_owned())
         }
         // The kernel admits only the mount's owner, whose id means something else inside a user namespace.
-        Channel::Mounted(device, reach) => {
+        Connection::Mounted(device, reach) => {
             (Session::from_fd(filesystem, device, SessionACL::All, config).context(|| "cannot start the view")?, reach)
         }
     };

@@ -23,6 +23,7 @@ mod attrs;
 mod cache;
 mod claims;
 mod files;
+mod git;
 mod ids;
 mod listing;
 mod locks;

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use rustix::fs::FileType;
 
+use super::View;
 use super::cache::{UNWATCHED_TTL, WATCHED_TTL};
 use super::claims::{Claim, Purpose};
 use super::ids::NodeId;
 use super::nodes::{Layer, Nodes};
 use super::request::Caller;
-use super::{Git, View};
 use crate::backing::{self, Errno, Stat, present};
 use crate::fault::{Answer, Fault, Wait};
 use crate::mask::is_git_path;
@@ -102,26 +102,6 @@ impl View {
                 })
             }
         })
-    }
-
-    fn resolve_git(&self, path: &Path) -> Answer<Resolved> {
-        let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
-        let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };
-        Ok(match served {
-            Some(stat) => Resolved::Entry(Entry::new(Layer::Git, stat, Verdict::default())),
-            None if is_top && present(self.masker.tree().stat(path))?.is_some() => Resolved::Hidden(".git".into()),
-            None => Resolved::Absent,
-        })
-    }
-
-    /// Whether the `.git` at `path` comes from the overlay.
-    pub(super) fn serves_git(&self, path: &Path) -> bool {
-        let allowed = match self.options.git {
-            Git::All | Git::ReadOnly => true,
-            Git::Nested => path.components().count() > 1,
-            Git::None => false,
-        };
-        allowed && self.masker.protected.verdict(path, true).cover != Cover::Hidden
     }
 
     /// The attributes of an emptied file that has no private copy. A link or a pipe shows as a plain file too.
