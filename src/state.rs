@@ -1,6 +1,6 @@
 //! Where veilfs keeps what it knows about a project, outside the project.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -46,6 +46,12 @@ impl State {
     /// The mirror of the project's tree that holds the agent's own emptied files and `.git` directories.
     pub fn overlay(&self) -> Result<PathBuf> {
         self.subdir("overlay")
+    }
+
+    /// What each running task holds a shared lock on, so that its secrets are not pruned before it writes them.
+    pub fn tasks_lock(&self) -> Result<File> {
+        let dir = self.subdir("homes")?;
+        File::open(&dir).context(|| format!("cannot open {}", shown(&dir)))
     }
 }
 

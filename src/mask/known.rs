@@ -6,8 +6,9 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::given::Given;
 use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::fault::Answer;
@@ -17,8 +18,8 @@ use crate::store::Store;
 #[derive(Default)]
 struct Values {
     by_hash: FxHashMap<u64, Secret>,
-    /// How many of the store's known values are among them.
-    from_store: usize,
+    /// The hashes of those that this session has found by itself, and so would know without the store.
+    own: FxHashSet<u64>,
 }
 
 pub(crate) struct KnownValues {
@@ -26,6 +27,8 @@ pub(crate) struct KnownValues {
     /// The policy's rules, with no known value.
     pub(super) rules: Engine,
     values: Mutex<Values>,
+    /// The store's known values as they were last learnt.
+    from_store: RwLock<Vec<Secret>>,
     engine: RwLock<Arc<Engine>>,
     on_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -33,7 +36,14 @@ pub(crate) struct KnownValues {
 impl KnownValues {
     pub(super) fn new(store: Arc<Store>, rules: Engine) -> Self {
         let engine = RwLock::new(Arc::new(rules.clone()));
-        Self { store, rules, values: Mutex::default(), engine, on_change: OnceLock::new() }
+        Self {
+            store,
+            rules,
+            values: Mutex::default(),
+            from_store: RwLock::default(),
+            engine,
+            on_change: OnceLock::new(),
+        }
     }
 
     /// The rules together with the values that are known so far.
@@ -48,14 +58,12 @@ impl KnownValues {
 
     /// The engine, after learning what other sessions have put in the store.
     pub(super) fn current_engine(&self) -> Answer<Arc<Engine>> {
-        let seen = self.values.lock().from_store;
         let contents = self.store.current()?;
-        if contents.known.len() != seen {
+        if contents.known != *self.from_store.read() {
             let values = contents.known.clone();
             drop(contents);
-            let count = values.len();
-            self.learn(values);
-            self.values.lock().from_store = count;
+            self.add(values.clone());
+            *self.from_store.write() = values;
         }
         Ok(self.engine.read().clone())
     }
@@ -67,6 +75,16 @@ impl KnownValues {
 
     /// Adds known values for this session.
     pub fn learn(&self, values: Vec<Secret>) {
+        self.values.lock().own.extend(values.iter().map(|value| self.store.hash(&[value.expose()])));
+        self.add(values);
+    }
+
+    /// Whether this session would know `value` without the store.
+    pub fn has_own(&self, value: &Secret) -> bool {
+        self.values.lock().own.contains(&self.store.hash(&[value.expose()]))
+    }
+
+    fn add(&self, values: Vec<Secret>) {
         if values.is_empty() {
             return;
         }
@@ -87,14 +105,19 @@ impl KnownValues {
         }
     }
 
-    /// Adds known values to the store, so that every session of the project masks them.
-    pub fn remember(&self, values: &[Secret]) -> Result<()> {
-        let none = self.rules.fingerprint();
-        let counts = |value: &&Secret| self.rules.with_known(std::slice::from_ref(value)).fingerprint() != none;
-        let strong: Vec<&Secret> = values.iter().filter(counts).collect();
+    /// Stores the secret parts of what a task is given, so that every session of the project masks them. Those that a
+    /// protected file supplies are not stored.
+    pub fn remember(&self, given: &[Given]) -> Result<()> {
+        let mut needed: Vec<Secret> = Vec::new();
+        for value in given.iter().flat_map(|given| given.secret_parts(&self.rules)) {
+            let is_strong =
+                || self.rules.with_known(std::slice::from_ref(&value)).fingerprint() != self.rules.fingerprint();
+            if !self.has_own(&value) && !needed.contains(&value) && is_strong() {
+                needed.push(value);
+            }
+        }
         let stored = self.store.update(|contents, batch| {
-            let new = strong.into_iter().filter(|value| !contents.known.contains(value));
-            new.for_each(|value| batch.known(value.clone()));
+            needed.into_iter().filter(|value| !contents.known.contains(value)).for_each(|value| batch.known(value));
         });
         stored.and_then(|()| self.current_engine()).map(drop).context(|| "cannot write to the store")
     }

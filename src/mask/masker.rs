@@ -17,6 +17,7 @@ use crate::role::Role;
 use crate::store::{Store, Value};
 
 pub(crate) struct Masker {
+    pub project: Project,
     pub protected: Protected,
     pub known: KnownValues,
     pub store: Arc<Store>,
@@ -34,7 +35,9 @@ impl Masker {
     pub fn open(project: &Project, masks: bool, role: Role) -> Result<Self> {
         let store = Arc::new(Store::open(&project.state)?);
         let rules = project.policy.redact.engine(store.key())?;
+        super::given::mend(&store, project, &rules);
         Ok(Self {
+            project: project.clone(),
             protected: Protected::new(project, rules.clone())?,
             known: KnownValues::new(store.clone(), rules),
             store,

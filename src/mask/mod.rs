@@ -12,6 +12,7 @@ mod blocks;
 mod content;
 mod edit;
 mod file;
+pub(crate) mod given;
 mod known;
 mod masker;
 mod open_file;
@@ -49,6 +50,7 @@ pub(crate) fn engine_for(project: &Project) -> Result<Engine> {
         None => backing::random().context(|| "cannot get random bytes")?,
     };
     let engine = project.policy.redact.engine(key)?;
+    store.iter().for_each(|store| given::mend(store, project, &engine));
     let mut values = Protected::new(project, engine.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
     values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
     Ok(engine.with_known(&values))

@@ -1,6 +1,7 @@
 //! What awaits the user's decision: edits to emptied files, values that left a file, and held commits.
 
 mod edits;
+mod given;
 mod left;
 mod merge;
 
@@ -13,7 +14,6 @@ use crate::git;
 use crate::mask::Masker;
 use crate::project::Project;
 use crate::text::{shown, shown_bytes};
-pub(crate) use left::prune_unneeded;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -79,6 +79,11 @@ pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
         subject: Subject::Commits,
     }));
     Ok(items)
+}
+
+/// Forgets the stored values that masking does not need, and returns how many there were.
+pub(crate) fn prune_unneeded(masker: &Masker) -> Result<usize> {
+    Ok(left::prune_unneeded(masker)? + given::prune(masker)?)
 }
 
 impl Item {

@@ -271,6 +271,14 @@ impl Store {
         inner.rewrite(&lock, values).map_err(|cause| self.fault(&cause))
     }
 
+    /// Removes known values from the disk.
+    pub fn forget_known(&self, values: &[Secret]) -> Answer<()> {
+        let mut inner = self.inner.lock();
+        let lock = self.locked(&mut inner)?;
+        inner.contents.known.retain(|value| !values.contains(value));
+        inner.rewrite(&lock, &FxHashSet::default()).map_err(|cause| self.fault(&cause))
+    }
+
     /// Takes a file's edit lock, which keeps the file and its record in step. It is held while either changes, and
     /// while both are read.
     pub fn lock_file(&self, file: Inode, wait: Wait) -> Answer<Lock> {

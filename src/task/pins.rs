@@ -16,7 +16,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde::{Deserialize, Serialize};
 
 use super::secrets;
-use crate::backing::{self, Tree};
+use crate::backing::{self, OWN_SUFFIX, Tree};
 use crate::error::{Context, Error, Result};
 use crate::policy::paths::Cover;
 use crate::policy::sandbox::{Name, Place};
@@ -93,7 +93,9 @@ impl Pins<'_> {
     /// pinned for every task that pins anything.
     fn private_copies(&self) -> Result<Vec<(PathBuf, Metadata)>> {
         let mut walk = ignore::WalkBuilder::new(self.project.state.overlay()?);
-        let found = walk.standard_filters(false).filter_entry(|entry| entry.file_name() != ".git").build();
+        let is_copy = |name: &str| name != ".git" && !name.ends_with(OWN_SUFFIX);
+        walk.standard_filters(false).filter_entry(move |entry| is_copy(&entry.file_name().to_string_lossy()));
+        let found = walk.build();
         let found = found.map(|entry| entry.and_then(|entry| Ok((entry.path().to_owned(), entry.metadata()?))));
         found.collect::<Result<_, _>>().context(|| "cannot read the agent's own emptied files")
     }
@@ -118,9 +120,18 @@ impl Pins<'_> {
         self.project.state.dir().join("pins").join(&self.name.0)
     }
 
-    fn approved(&self) -> Option<Approval> {
-        let approval: Approval = serde_json::from_slice(&std::fs::read(self.record()).ok()?).ok()?;
-        Some(approval).filter(|approval| approval.version == VERSION)
+    /// Returns the approval, or says why there is none.
+    fn approved(&self) -> Result<Approval, String> {
+        let lost =
+            |why: &str| format!("the approval of its pinned files is lost, since {} {why}", shown(self.record()));
+        let record = std::fs::read(self.record()).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => "its pinned files have not been approved".into(),
+            _ => lost(&format!("cannot be read ({cause})")),
+        })?;
+        let mut approval: Approval = serde_json::from_slice(&record).map_err(|_| lost("is damaged"))?;
+        // Earlier releases also pinned the notes that veilfs keeps beside private copies, which no task can see.
+        approval.files.retain(|name, _| !name.ends_with(OWN_SUFFIX));
+        if approval.version == VERSION { Ok(approval) } else { Err(lost("is from a later release")) }
     }
 
     /// Lists the files that differ from the approval, for a message. Hidden files are counted but not named.
@@ -138,15 +149,14 @@ impl Pins<'_> {
 
     /// Fails unless the files are as they were approved. Returns a watch on them, or `None` if nothing is pinned.
     pub fn check(&self) -> Result<Option<Watch>> {
-        let approved = self.approved();
         if self.task.pinned.is_empty() && self.pinned_paths().is_empty() {
             return Ok(None);
         }
         // The watch starts before the files are hashed, so that no change can fall between the two.
         let watch = self.watch()?;
-        let what = match approved {
-            None => "its pinned files have not been approved".into(),
-            Some(approved) => match self.changed(&approved, &self.hashes()?) {
+        let what = match self.approved() {
+            Err(why) => why,
+            Ok(approved) => match self.changed(&approved, &self.hashes()?) {
                 Some(changed) => format!("{changed} changed since the user approved it"),
                 None => return Ok(Some(watch)),
             },
@@ -205,7 +215,7 @@ impl Pins<'_> {
         }
         let files = self.hashes()?;
         let mut line = format!("task {}: approved {}", self.name.0, count(files.len(), "pinned file"));
-        if let Some(changed) = self.approved().and_then(|before| self.changed(&before, &files)) {
+        if let Some(changed) = self.approved().ok().and_then(|before| self.changed(&before, &files)) {
             line += &format!(" (changed: {changed})");
         }
         for missing in self.pinned_paths().iter().filter(|top| !top.exists()) {

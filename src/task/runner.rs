@@ -25,7 +25,7 @@ use crate::audit::{Action, Event, Log};
 use crate::channel::Channel;
 use crate::detect::{Engine, Stream};
 use crate::error::{Context, Error, Result};
-use crate::mask;
+use crate::mask::{self, given};
 use crate::policy::sandbox::{Name, Profile};
 use crate::policy::tasks::Task;
 use crate::project::Project;
@@ -83,7 +83,7 @@ fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &
     let watch = pins.check().map_err(refused("tasks.pinned"))?;
     let secrets = Fetcher { project, places, client, for_agent: dispatcher.for_agent }.fetch(task)?;
     let running = Running { project, name, task, pins, watch, client, parent };
-    running.run(places, arguments, terminal, &secrets).map(|status| Reply::Status(status.into_raw()))
+    running.run(places, arguments, terminal, secrets).map(|status| Reply::Status(status.into_raw()))
 }
 
 fn record(log: &Log, action: Action, name: &str, rule: &str) {
@@ -95,15 +95,13 @@ fn record(log: &Log, action: Action, name: &str, rule: &str) {
 /// Returns the forms in which the secrets can turn up in output. A terminal rewrites line ends and a log puts a prefix
 /// before each line, so a value with several lines is also looked for with CRLF, and line by line.
 fn forms(secrets: &[Variable]) -> Vec<Secret> {
-    const SHORTEST_LINE: usize = 16;
     let mut forms = Vec::new();
-    for Variable { value, .. } in secrets.iter().filter(|secret| !secret.harmless) {
+    for value in secrets.iter().filter(|secret| !secret.harmless).map(|secret| &secret.given.value) {
         forms.push(value.clone());
         let value = value.expose();
         if value.contains(&b'\n') {
             forms.push(Secret::new(value.replace("\n", "\r\n")));
-            let lines = value.lines().map(<[u8]>::trim_ascii).filter(|line| !line.starts_with(b"-----"));
-            forms.extend(lines.filter(|line| line.len() >= SHORTEST_LINE).map(Secret::new));
+            forms.extend(given::long_lines(value).map(Secret::new));
         }
     }
     forms
@@ -125,16 +123,20 @@ impl Running<'_> {
         places: &Places,
         arguments: Vec<OsString>,
         terminal: Option<Terminal>,
-        secrets: &[Variable],
+        secrets: Vec<Variable>,
     ) -> Result<ExitStatus> {
         let Self { project, task, .. } = self;
+        let forms = forms(&secrets);
+        let given: Vec<_> = secrets.into_iter().map(|secret| secret.given).collect();
+        let running = project.state.tasks_lock()?;
+        running.lock_shared().context(|| "cannot lock the store")?;
         let streams =
             Streams::open(terminal, task.stdin != Some(false)).context(|| "cannot create the task's streams")?;
         // Python would write its cache beside a pinned script, which counts as a change.
         let no_cache = self.watch.iter().map(|_| ("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
         let plain = task.env.iter().map(|(name, value)| (name.into(), value.into()));
         let secret =
-            secrets.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
+            given.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
         let spec = Spec {
             role: Role::Task,
             home: format!("task-{}", self.name.0),
@@ -145,11 +147,10 @@ impl Running<'_> {
             variables: no_cache.chain(secret).chain(plain).collect(),
         };
         let sandbox = Sandbox::prepare(project, places, spec, streams.task.each_ref().map(AsFd::as_fd))?;
-        let forms = forms(secrets);
         let masker = sandbox.session.masker();
         let status = masker
             .known
-            .remember(&forms)
+            .remember(&given)
             .and_then(|()| self.supervise(&sandbox, streams, &masker.known.engine(), &forms));
         let _ = self.parent.send(&Notice::Masked(sandbox.finish().counts.alert), &[]);
         status

@@ -15,8 +15,9 @@ use rustix::process::{Pid, PidfdFlags};
 use zeroize::Zeroizing;
 
 use crate::channel::Channel;
-use crate::detect::dotenv;
+use crate::detect::{Engine, dotenv};
 use crate::error::{Error, Result};
+use crate::mask::given::{Given, is_ordinary};
 use crate::policy::sandbox::{Place, is_variable_name};
 use crate::policy::tasks::{Source, Task};
 use crate::programs::TrustedPath;
@@ -31,11 +32,16 @@ const MAX_VALUE: usize = 127 << 10;
 const MAX_DOTENV: u64 = 4 << 20;
 
 pub(super) struct Variable {
-    pub name: String,
-    pub value: Secret,
-    /// Whether the value need not be masked. When a task gets a whole dotenv file, that is so for entries such as
-    /// `DEBUG=false`.
+    pub given: Given,
+    /// Whether the value need not be masked in the task's output. When a task gets a whole dotenv file, that is so for
+    /// entries such as `DEBUG=false`.
     pub harmless: bool,
+}
+
+impl Variable {
+    fn named(name: &str, value: Secret) -> Self {
+        Self { given: Given { name: name.into(), value, named: true }, harmless: false }
+    }
 }
 
 pub(super) struct Fetcher<'a> {
@@ -51,7 +57,7 @@ impl Fetcher<'_> {
         let mut variables = Vec::new();
         for (name, source) in sources(self.project, task) {
             let fail = |cause| Error::failure(format!("cannot get the secret {name}: {cause}"));
-            let one = |value| vec![Variable { name: name.clone(), value, harmless: false }];
+            let one = |value| vec![Variable::named(name, value)];
             let found = match source {
                 Source::Command { command, directory, timeout } => {
                     self.run(command, directory.as_ref(), *timeout).map(one)
@@ -62,7 +68,7 @@ impl Fetcher<'_> {
                 }
             };
             for variable in found.map_err(fail)? {
-                let value = variable.value.expose();
+                let value = variable.given.value.expose();
                 if value.contains(&0) || value.len() > MAX_VALUE {
                     return Err(fail("a variable cannot hold a NUL byte or more than 127 KiB".into()));
                 }
@@ -78,19 +84,19 @@ impl Fetcher<'_> {
         let content =
             read_file(self.places, file).map_err(|cause| format!("cannot read {}: {cause}", shown(&file.0)))?;
         if let Some(value) = value_of(&content, key.unwrap_or(name)) {
-            return Ok(vec![Variable { name: name.into(), value, harmless: false }]);
+            return Ok(vec![Variable::named(name, value)]);
         }
         if let Some(key) = key {
             return Err(format!("{} has no key {}", shown(&file.0), shown(key)));
         }
-        // Only the positions of the spans are used, and not their placeholders, so any hash key will do.
-        let engine = self.project.policy.redact.engine([0; 32]).map_err(|error| error.to_string())?;
+        let engine = rules(self.project).map_err(|error| error.to_string())?;
         let mut scanner = engine.env_scanner(Path::new(".env"));
         scanner.feed(&content);
         let spans = scanner.finish();
         let entries = dotenv::parse(&content).into_iter().filter_map(|item| {
-            let harmless = !spans.iter().any(|span| item.range.contains(&(span.start as usize)));
-            Some(Variable { name: item.key.filter(|key| is_variable_name(key))?, value: item.value?, harmless })
+            let given = Given { name: item.key.filter(|key| is_variable_name(key))?, value: item.value?, named: false };
+            let is_masked = spans.iter().any(|span| item.range.contains(&(span.start as usize)));
+            Some(Variable { harmless: !is_masked || is_ordinary(&engine, given.value.expose()), given })
         });
         Some(entries.collect::<Vec<_>>())
             .filter(|all| !all.is_empty())
@@ -160,6 +166,11 @@ impl Fetcher<'_> {
     }
 }
 
+/// The policy's rules, for finding secrets. No placeholder is made with them, so any hash key will do.
+fn rules(project: &Project) -> Result<Engine> {
+    project.policy.redact.engine([0; 32])
+}
+
 fn sources<'a>(project: &'a Project, task: &'a Task) -> impl Iterator<Item = (&'a String, &'a Source)> {
     task.secrets.iter().filter_map(|name| project.policy.tasks.secrets.get_key_value(name))
 }
@@ -185,16 +196,23 @@ fn value_of(content: &[u8], key: &str) -> Option<Secret> {
     dotenv::parse(content).into_iter().rfind(|item| item.key.as_deref() == Some(key))?.value
 }
 
-/// Returns the values of `[secrets]` that can be read without running a command. The agent's view masks them from the
-/// start.
+/// Returns the secret parts of those `[secrets]` that can be read without running a command. The agent's view masks
+/// them from the start.
 pub(crate) fn readable_secrets(project: &Project) -> Vec<Secret> {
-    let Ok(places) = Places::new(&project.root) else { return Vec::new() };
-    let values = project.policy.tasks.secrets.iter().filter_map(|(name, source)| match source {
-        Source::Command { .. } => None,
-        Source::Dotenv { file, key } => value_of(&read_file(&places, file).ok()?, key.as_deref().unwrap_or(name)),
-        Source::Variable(variable) => host_variable(variable),
+    let secrets = &project.policy.tasks.secrets;
+    if secrets.is_empty() {
+        return Vec::new();
+    }
+    let (Ok(places), Ok(rules)) = (Places::new(&project.root), rules(project)) else { return Vec::new() };
+    let values = secrets.iter().filter_map(|(name, source)| {
+        let value = match source {
+            Source::Command { .. } => None,
+            Source::Dotenv { file, key } => value_of(&read_file(&places, file).ok()?, key.as_deref().unwrap_or(name)),
+            Source::Variable(variable) => host_variable(variable),
+        };
+        Some(Variable::named(name, value?).given.secret_parts(&rules))
     });
-    values.collect()
+    values.flatten().collect()
 }
 
 /// The project's files that a command names, also within a shell's script or after `--option=`.

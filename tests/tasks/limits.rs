@@ -65,6 +65,17 @@ fn a_changed_pinned_file_needs_approval_again() {
 }
 
 #[test]
+fn an_approval_names_and_counts_only_files_that_the_user_knows() {
+    isolated(|shop| {
+        define(shop, "true", "pinned = ['README.md']\n[redact]\nenv_files = 'keys'");
+        shop.veilfs(&["task", "--approve", "job"]).ok();
+        shop.run("echo CACHE=on >> .env").ok();
+        let said = shop.veilfs(&["task", "--approve", "job"]).ok();
+        assert_eq!(said, "task job: approved 2 pinned files (changed: the agent's own .env)\n");
+    });
+}
+
+#[test]
 fn the_agents_own_env_file_counts_as_pinned() {
     isolated(|shop| {
         define(shop, ". ./.env; echo \"[$API_URL]\"", "pinned = ['README.md']");

@@ -18,6 +18,12 @@ fn define_with_vault(shop: &Shop, value: &str, script: &str) {
     ));
 }
 
+/// Whether any file in the home directory, other than the vault, holds `value`. The store writes its bytes as hex.
+fn is_stored(shop: &Shop, value: &str) -> bool {
+    let search = format!("grep -rlF --exclude=vault -e '{value}' -e {} ~ || test $? = 1", hex::encode(value));
+    !shop.outside(&search).ok().is_empty()
+}
+
 as_both_users!(the_task_has_the_key_and_the_agent_does_not, a_running_task_is_out_of_the_agents_sight);
 
 fn the_task_has_the_key_and_the_agent_does_not(shop: &mut Shop) {
@@ -46,7 +52,7 @@ fn a_running_task_is_out_of_the_agents_sight(shop: &mut Shop) {
     };
     let holders = processes().into_iter().filter(|(pid, _)| holds(*pid, "environ") || holds(*pid, "cmdline"));
     assert_eq!(holders.map(|(_, line)| line).collect::<Vec<_>>(), ["sleep 200 "]);
-    assert_eq!(shop.outside(&format!("grep -rl {} ~ || true", env_key())).ok(), "");
+    assert!(!is_stored(shop, &env_key()));
 }
 
 #[test]
@@ -139,5 +145,92 @@ fn a_listed_host_variable_is_masked_in_the_view_before_any_task_runs() {
         shop.configure("[secrets]\nCI = { env = 'CI_VALUE' }");
         let seen = Ran::of(shop.sandbox(&[], "cat old.log").env("CI_VALUE", &value)).ok();
         assert!(seen.starts_with("saw ") && !seen.contains(&value), "{seen}");
+    });
+}
+
+const ORDINARY: [&str; 4] = [
+    "django.db.backends.sqlite3",
+    "https://payments.shop.internal/v2/charges",
+    "orders-db1.eu-west-1.rds.amazonaws.com",
+    "Welcome to our wonderful shop",
+];
+
+/// Puts ordinary text in `.env` and in source code, and gives all of `.env` to `job`. Returns the source code.
+fn define_with_ordinary_text(shop: &Shop) -> String {
+    let [engine, service, host, greeting] = ORDINARY;
+    let entries = format!("DB_ENGINE={engine}\nPAYMENTS={service}\nREPLICA={host}\nGREETING='{greeting}'\n");
+    shop.write(".env", format!("STRIPE_KEY={}\n{entries}", env_key()));
+    let source = format!("DEFAULTS = {ORDINARY:?}\n");
+    shop.write("settings.py", &source);
+    shop.configure(
+        "[secrets]\nAPP = { dotenv = '.env' }\nREPLICA = { dotenv = '.env' }\n\
+         [tasks.job]\ncommand = ['printenv', 'DB_ENGINE']\nsecrets = ['APP', 'REPLICA']",
+    );
+    source
+}
+
+#[test]
+fn a_task_makes_no_ordinary_text_secret() {
+    isolated(|shop| {
+        let source = define_with_ordinary_text(shop);
+        assert_eq!(shop.run("veilfs task job; cat settings.py").ok(), format!("{}\n{source}", ORDINARY[0]));
+        assert_eq!(shop.run("cat settings.py").ok(), source);
+        assert!(!ORDINARY.iter().any(|text| is_stored(shop, text)) && !is_stored(shop, &env_key()));
+    });
+}
+
+#[test]
+fn of_a_document_only_the_secret_lines_are_masked_in_files() {
+    isolated(|shop| {
+        let (boilerplate, key) = (r#""type": "service_account","#, noise(11, 40));
+        let script = "echo \"$VALUE\" | sed 's/^/log: /' > debug.log";
+        define_with_vault(shop, &format!("{{\n  {boilerplate}\n  \"private_key\": \"{key}\"\n}}"), script);
+        let seen = shop.run("veilfs task job; cat debug.log").ok();
+        assert!(seen.contains(boilerplate) && !seen.contains(&key), "{seen}");
+    });
+}
+
+#[test]
+fn a_store_that_holds_ordinary_text_is_mended_and_keeps_its_secrets() {
+    isolated(|shop| {
+        let source = define_with_ordinary_text(shop);
+        let secrets = [noise(12, 28), ["tulip", "garden", "river", "maple"].join(".")];
+        shop.write("debug.log", secrets.join(" and "));
+        shop.run("true").ok();
+        // These are the lines that an earlier release wrote when it ran a task.
+        let journal = shop.state().join("store/journal");
+        let mut lines = std::fs::read_to_string(&journal).unwrap();
+        for value in ORDINARY.into_iter().chain(secrets.iter().map(String::as_str)) {
+            let json = format!(r#"{{"known":"{}"}}"#, hex::encode(value));
+            lines += &format!("{:016x} {json}\n", xxhash_rust::xxh3::xxh3_64(json.as_bytes()));
+        }
+        std::fs::write(&journal, lines).unwrap();
+
+        assert_eq!(shop.run("cat settings.py").ok(), source);
+        assert!(!ORDINARY.iter().any(|text| is_stored(shop, text)));
+        let seen = shop.run("cat debug.log").ok();
+        assert!(secrets.iter().all(|secret| is_stored(shop, secret) && !seen.contains(secret)), "{seen}");
+    });
+}
+
+#[test]
+fn pruning_forgets_a_tasks_secret_once_nothing_holds_it() {
+    isolated(|shop| {
+        let value = noise(13, 28);
+        define_with_vault(shop, &value, "echo up; read; echo \"saw $VALUE\" | base64 > debug.log");
+        shop.commit_all();
+        let prune = || shop.veilfs(&["review", "--prune", "all"]);
+        let mut agent = Talk::piped(shop.sandbox(&["-q"], "veilfs task job; echo over"));
+        agent.expect("up");
+        assert!(prune().err.contains("a task is running") && is_stored(shop, &value));
+        agent.send("\n");
+        agent.expect("over");
+
+        assert!(prune().err.contains("debug.log") && is_stored(shop, &value));
+        shop.outside("git add debug.log; git commit -qm Log; rm debug.log").ok();
+        assert!(prune().err.contains("git's history") && is_stored(shop, &value));
+        shop.outside("rm -rf .git").ok();
+        assert!(prune().ok().contains("cleared 1 value"));
+        assert!(!is_stored(shop, &value));
     });
 }
