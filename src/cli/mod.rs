@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     report::install();
     let result = match cli {
-        Cli::Mount(args) => mount::main(args),
+        Cli::Mount(args) => name_fusermount().and_then(|()| mount::main(args)),
         Cli::Unmount(args) => unmount::main(args),
         Cli::Run(args) => run::main(args),
         Cli::Task(args) => task::main(args),
@@ -112,4 +112,10 @@ pub fn main() -> ExitCode {
         tracing::error!("{error}");
         ExitCode::from(error.exit_code())
     })
+}
+
+/// Tells fuser where fusermount3 is. Otherwise it would search `PATH`, where an agent may have put a program.
+fn name_fusermount() -> crate::Result<()> {
+    let named = crate::sys::process::set_variable("FUSERMOUNT_PATH", &crate::programs::fusermount());
+    named.context(|| "cannot choose fusermount3")
 }

@@ -75,7 +75,7 @@ impl Shadow {
     /// Brings the shadow up to date, and starts the thread that keeps it so. Returns `None` if the project is in no
     /// repository.
     pub fn start(project: &Project, masker: Arc<Masker>, log: Log, changed: OnChange) -> Result<Option<Self>> {
-        let Some(repository) = RealRepo::find(&project.root)? else {
+        let Some(repository) = RealRepo::find(program(project), &project.root)? else {
             return drop_shadow(project, changed).map(|()| None);
         };
         for dir in [&repository.git.git_dir, &repository.common] {
@@ -115,7 +115,8 @@ pub(crate) fn held(project: &Project) -> Result<Vec<Held>> {
 
 /// Lands a held change or sets it aside, and says what it did.
 pub(crate) fn settle(project: &Project, masker: Arc<Masker>, id: &str, accept: bool) -> Result<String> {
-    let repository = RealRepo::find(&project.root)?.ok_or_else(|| Error::failure("the project has no repository"))?;
+    let repository = RealRepo::find(program(project), &project.root)?
+        .ok_or_else(|| Error::failure("the project has no repository"))?;
     let review = if accept { Review::Accepted } else { Review::Rejected };
     // This process has no view to tell. The views of running sessions hear of any change through fanotify.
     Exchange::open(project, masker, repository, Arc::new(|_| {}))?.locked(|exchange| exchange.decide(id, review))
@@ -128,7 +129,11 @@ fn drop_shadow(project: &Project, changed: OnChange) -> Result<()> {
     if !ledger.exists() {
         return Ok(());
     }
-    let (overlay, program) = (project.state.overlay()?, GitProgram::outside(&project.root));
+    let (overlay, program) = (project.state.overlay()?, program(project));
     ShadowDir::open(&overlay, scratch, program, changed)?.set_aside(&attic)?;
     std::fs::remove_file(&ledger).context(|| format!("cannot remove {}", shown(&ledger)))
+}
+
+fn program(project: &Project) -> GitProgram {
+    GitProgram::new(crate::programs::TrustedPath::of(project), &project.root)
 }

@@ -12,6 +12,7 @@ pub(crate) mod git;
 pub(crate) mod network;
 mod parse;
 pub(crate) mod paths;
+pub(crate) mod places;
 pub(crate) mod redact;
 pub(crate) mod sandbox;
 pub(crate) mod tasks;

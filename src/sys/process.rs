@@ -81,3 +81,13 @@ pub(crate) fn die_with_parent(command: &mut Command) {
     // SAFETY: the hook makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
+
+/// Sets a variable of this process, which must have a single thread.
+pub(crate) fn set_variable(name: &str, value: &std::path::Path) -> io::Result<()> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("the process has more than one thread"));
+    }
+    // SAFETY: with one thread, nothing else reads the environment meanwhile.
+    unsafe { std::env::set_var(name, value) };
+    Ok(())
+}

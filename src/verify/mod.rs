@@ -58,7 +58,7 @@ impl Setup {
     pub fn new(project: Project, policy: Option<&Path>, logged: bool) -> Result<Self> {
         let program = std::env::current_exe().context(|| "cannot find the veilfs program")?;
         let policy = policy.map(std::path::absolute).transpose().context(|| "cannot find the policy")?;
-        let search_path = TrustedPath::outside(&project.root).variable();
+        let search_path = TrustedPath::of(&project).variable();
         Ok(Self { project, policy, logged, program, search_path })
     }
 

@@ -1,6 +1,6 @@
 //! Nothing that the agent puts in the shadow or the work tree makes veilfs run, read or write anything outside.
 
-use crate::common::{Shop, assert_no_secret};
+use crate::common::{Shop, assert_no_secret, isolated};
 use crate::story::mounted;
 
 /// Makes a script that leaves `ran` in the scratch directory, and returns its path.
@@ -170,5 +170,22 @@ fn removing_the_shadow_deletes_nothing_real_and_it_comes_back() {
         assert_eq!(shop.outside("git branch --format='%(refname:short)'").ok(), "keep\nmain\nwork\n");
         shop.await_inside("git --no-optional-locks status --porcelain", "");
         shop.assert_all_is_well();
+    });
+}
+
+#[test]
+fn a_program_in_a_shared_directory_is_not_run_even_after_the_sharing_has_ended() {
+    isolated(|shop| {
+        shop.commit_all();
+        let wire = tripwire(shop);
+        shop.outside("mkdir ~/tools ~/links && ln -s ~/tools/git ~/links/git").ok();
+        std::fs::write(shop.dir.join("wide.toml"), "[sandbox]\nwrite = ['~/tools']\n").unwrap();
+        shop.write("wire", std::fs::read(wire).unwrap());
+        let run = "PATH=~/links:~/tools:$PATH veilfs run";
+        let commit = "/usr/bin/git commit -q --allow-empty -m";
+        shop.outside(&format!("{run} --policy ../wide.toml -- sh -c 'install wire ~/tools/git; {commit} One'")).ok();
+        shop.outside(&format!("{run} -- {commit} Two")).ok();
+        assert_eq!(shop.outside("git log -2 --format=%s").ok(), "Two\nOne\n");
+        assert!(!shop.dir.join("ran").exists());
     });
 }

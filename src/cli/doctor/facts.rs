@@ -11,6 +11,7 @@ use rustix::thread::CapabilitySet;
 
 use super::trial::{self, Outcome, Trial};
 use crate::error::{Context, Result};
+use crate::programs;
 use crate::text::shown;
 
 pub(super) struct Facts {
@@ -62,7 +63,7 @@ impl Facts {
         let scratch = tempfile::tempdir().context(|| "cannot make a scratch directory; check TMPDIR")?;
         let admin =
             rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN));
-        let mounting = match (admin, on_path("fusermount3")) {
+        let mounting = match (admin, on_path("fusermount3").map(|_| programs::fusermount())) {
             (true, _) => Mounting::Direct(Trial::Mount.run(scratch.path())),
             (false, Some(helper)) => Mounting::Helper {
                 setuid: helper.metadata().is_ok_and(|file| file.uid() == 0 && file.mode() & libc::S_ISUID != 0),
@@ -117,8 +118,7 @@ fn read(path: &str) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
-/// Looks for `program` on the user's `PATH` as it is, which is where mounting looks for fusermount3. `TrustedPath`
-/// would not give the same answer, because it needs a project and adds /usr/bin.
+/// Looks for `program` on the user's `PATH`, without running it.
 fn on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
 }

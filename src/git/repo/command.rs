@@ -28,13 +28,13 @@ pub struct GitProgram {
 }
 
 impl GitProgram {
-    pub fn outside(project: &Path) -> Self {
-        Self { path: TrustedPath::outside(project), owner: Owner::of(project) }
+    pub fn new(path: TrustedPath, project: &Path) -> Self {
+        Self { path, owner: Owner::of(project) }
     }
 
     /// Returns a git command that has the user's configuration, and no repository chosen yet.
     pub fn command(&self) -> Command {
-        let mut command = Command::new(self.path.find("git").unwrap_or_else(|| "/usr/bin/git".into()));
+        let mut command = self.path.command("git");
         // The command gets a process group of its own, so that Ctrl-C does not cut the last landing short.
         command.env_clear().env("LC_ALL", "C").env("PATH", self.path.variable()).process_group(0);
         command.envs(INHERITED.iter().filter_map(|&name| Some((name, std::env::var_os(name)?))));

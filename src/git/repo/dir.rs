@@ -332,7 +332,13 @@ mod tests {
         let told = Arc::new(parking_lot::Mutex::new(Vec::new()));
         let list = told.clone();
         let changed = Arc::new(move |path: &Path| list.lock().push(path.display().to_string()));
-        let dir = ShadowDir::open(place, place.join("scratch"), GitProgram::outside(place), changed).unwrap();
+        let dir = ShadowDir::open(
+            place,
+            place.join("scratch"),
+            GitProgram::new(crate::programs::TrustedPath::outside(place), place),
+            changed,
+        )
+        .unwrap();
         (dir, move || std::mem::take(&mut *told.lock()))
     }
 

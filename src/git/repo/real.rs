@@ -63,11 +63,10 @@ pub struct RealRepo {
 
 impl RealRepo {
     /// Finds the repository that tracks the project at `root`.
-    pub fn find(root: &Path) -> Result<Option<Self>> {
+    pub fn find(program: GitProgram, root: &Path) -> Result<Option<Self>> {
         // Git's own search is not used, because the agent could make the project look like a bare repository to it.
         let top = root.ancestors().find(|dir| dir.join(".git").symlink_metadata().is_ok());
         let Some(top) = top else { return Ok(None) };
-        let program = GitProgram::outside(root);
         let mut ask = program.command();
         ask.current_dir(top).env("GIT_CEILING_DIRECTORIES", top.parent().unwrap_or(top));
         ask.args(["rev-parse", "--path-format=absolute", "--show-object-format"]);

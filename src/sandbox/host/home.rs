@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use bstr::ByteSlice;
 use nix::unistd::{User, getgid, getuid};
 
-use super::places::Places;
+use super::Places;
 use crate::backing::{Io, Tree};
 use crate::error::{Context, Result};
 use crate::policy::sandbox::Place;
@@ -45,7 +45,7 @@ pub(super) fn account_files(user: &str, home: &Path) -> Vec<(&'static str, Strin
 /// Creates the private home called `name` if it is missing, and writes the user's current git settings into it.
 pub(super) fn prepare(state: &State, name: &str, places: &Places, user: &str) -> Result<PathBuf> {
     let home = state.subdir(&format!("homes/{name}"))?;
-    let (config, ignore) = git_settings(places, user);
+    let (config, ignore) = git_settings(&TrustedPath::outside(&places.project), places, user);
     let write = || -> Io<()> {
         let (dir, name) = (open_below(&home, Path::new(""))?, Path::new(".gitconfig"));
         let old = dir.read(name, 1 << 20).unwrap_or_default();
@@ -59,10 +59,9 @@ pub(super) fn prepare(state: &State, name: &str, places: &Places, user: &str) ->
 
 /// Returns the text of the git configuration and of the user's global ignore file. Without the ignore file, `git
 /// status` would show other files inside the sandbox than outside.
-fn git_settings(places: &Places, user: &str) -> (String, Vec<u8>) {
-    let output = Command::new("git")
+fn git_settings(path: &TrustedPath, places: &Places, user: &str) -> (String, Vec<u8>) {
+    let output = (path.command("git"))
         .args(["config", "--global", "--includes", "--null", "--get-regexp", GIT_KEYS])
-        .env("PATH", TrustedPath::outside(&places.project).variable())
         .current_dir(&places.project)
         .stdin(Stdio::null())
         .output();

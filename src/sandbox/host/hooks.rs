@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::places::Places;
+use super::Places;
 use crate::policy::sandbox::Profile;
 
 const MAX_SIZE: u64 = 64 << 20;

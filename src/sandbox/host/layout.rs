@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::places::{MountTable, Places, Route};
+use super::Places;
+use super::places::{MountTable, Route};
 use crate::error::{Context, Error, Result};
 use crate::policy::sandbox::{Base, Place, Profile};
 use crate::project::Project;
@@ -76,6 +77,7 @@ impl<'a> Layout<'a> {
         layout.add_profile(profile)?;
         layout.add_policy(&policy.read, false)?;
         layout.add_policy(&policy.write, contents.role == Role::Agent)?;
+        crate::programs::remember_shared(layout.open.iter().filter(|(_, writable)| *writable).map(|(path, _)| path))?;
         layout.add_base(base);
         layout.mounts.retain(|at, _| !at.starts_with(&project.root));
         layout.mounts.insert(project.root.clone(), What::View);

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use rustix::fs::AtFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
+use super::Places;
 use super::home;
-use super::places::Places;
 use crate::backing::{self, Tree};
 use crate::error::{Context, Error, Result};
 use crate::policy::sandbox::Place;

@@ -16,6 +16,6 @@ mod login;
 mod places;
 mod run;
 
+pub(crate) use crate::policy::places::Places;
 pub(crate) use launch::{Sandbox, Spec};
-pub(crate) use places::Places;
 pub(crate) use run::{Run, run};
