@@ -1,19 +1,21 @@
 //! A view mounted at a directory: the library's way in, and what `veilfs mount` runs.
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 use crate::error::{Context, Result};
-use crate::fuse::mountpoint;
+use crate::fuse::mountpoint::{self, ConnectionId};
 use crate::project::Project;
 use crate::session::{Options, Outcome, Session};
 use crate::state::State;
+use crate::sys::sentry::{self, Sentry};
 use crate::text::shown;
 
 /// How long processes that still use a detached view get to finish.
@@ -40,11 +42,15 @@ struct Ended(Mutex<bool>, Condvar);
 
 /// A mounted view, served by threads of this process. Dropping it unmounts it.
 ///
+/// A small child process ends the view if this process is killed.
+///
 /// The view follows changes that other processes make to the project. This process should change the project
 /// through the view.
 pub struct Mount {
     session: Session,
     at: PathBuf,
+    connection: Option<ConnectionId>,
+    device: Weak<OwnedFd>,
     ended: Arc<Ended>,
     outcome: Mutex<Option<Outcome>>,
     /// Locked until the session has finished, so that `veilfs unmount` can wait for that.
@@ -57,6 +63,7 @@ impl Mount {
         let project = Project::open(project.as_ref(), options.policy.as_deref(), options.audit_log.as_deref())?;
         project.warn_untrusted();
         let at = mountpoint::prepare(at.as_ref(), &project.root)?;
+        let sentry = Sentry::start().context(|| "cannot start the process that ends the view if veilfs is killed")?;
         project.state.subdir("mounts")?;
         let path = messages_file(&project.state, &at);
         let open = || {
@@ -70,7 +77,8 @@ impl Mount {
         let session = Session::start(&project, Options { read_only, no_redact, allow_other, ..Options::default() })?;
         let ended = Arc::new(Ended::default());
         let signal = ended.clone();
-        let mounted = session.mount(&at, move || {
+        let device = Arc::downgrade(&sentry.device);
+        let mounted = session.mount(&at, sentry, move || {
             *signal.0.lock() = true;
             signal.1.notify_all();
         });
@@ -78,7 +86,8 @@ impl Mount {
             session.finish();
             return Err(error);
         }
-        Ok(Self { session, at, ended, outcome: Mutex::default(), messages })
+        let connection = mountpoint::connection_at(&at)?;
+        Ok(Self { session, at, connection, device, ended, outcome: Mutex::default(), messages })
     }
 
     /// One line on what is protected and where the audit log is.
@@ -101,8 +110,11 @@ impl Mount {
         let mut outcome = self.outcome.lock();
         let mut detached = Ok(());
         if outcome.is_none() && !*self.ended.0.lock() {
-            if mountpoint::view_around(&self.at)?.is_some_and(|(at, _)| at == self.at) {
-                detached = mountpoint::unmount(&self.at, true).map(drop);
+            // The view may have been detached already, and another mounted in its place. That one can have the same
+            // number only once this connection has ended.
+            let same_number = self.connection.is_some() && mountpoint::connection_at(&self.at)? == self.connection;
+            if same_number && self.device.upgrade().is_some_and(|device| sentry::is_connected(&device)) {
+                detached = mountpoint::detach(&self.at, true).map(drop);
             }
             self.ended.1.wait_while_for(&mut self.ended.0.lock(), |ended| !*ended, LAST_WRITES);
         }

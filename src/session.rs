@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::audit::{Counts, Log};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fuse::{self, Connection};
 use crate::git::{OnChange, Shadow};
 use crate::mask::Masker;
@@ -15,6 +15,7 @@ use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
 use crate::project::Project;
 use crate::role::Role;
+use crate::sys::sentry::Sentry;
 use crate::text::{count, shown};
 use crate::view::{self, Git, Outside, View};
 use crate::{explain, review};
@@ -52,6 +53,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub fn start(project: &Project, options: Options) -> Result<Self> {
+        raise_descriptor_limit()?;
         let masker = Arc::new(Masker::open(project, !options.no_redact, options.role)?);
         // Each directory is watched before it is listed, so that no protected file slips in between.
         let outside = Outside::new();
@@ -94,18 +96,14 @@ impl Session {
     }
 
     /// Mounts the view at `at`, and calls `ended` once it has been unmounted.
-    pub fn mount(&self, at: &Path, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+    pub fn mount(&self, at: &Path, sentry: Sentry, ended: impl FnOnce() + Send + 'static) -> Result<()> {
         self.serve_on(
-            Connection::Mount { at, source: &self.project.root, allow_other: self.options.allow_other },
+            Connection::Mount { at, source: &self.project.root, allow_other: self.options.allow_other, sentry },
             ended,
         )
     }
 
     fn serve_on(&self, connection: Connection, ended: impl FnOnce() + Send + 'static) -> Result<()> {
-        // The daemon holds a descriptor for each file that any process has open in the view.
-        let mut limit = getrlimit(Resource::Nofile);
-        limit.current = limit.maximum;
-        let _ = setrlimit(Resource::Nofile, limit);
         fuse::serve(self.view.clone(), connection, ended)?;
         for (name, work) in [("watch", View::keep_watching as fn(&View)), ("own-secrets", View::keep_recording)] {
             let view = self.view.clone();
@@ -158,6 +156,22 @@ impl Session {
         );
         Outcome { counts: self.log.counts(), pending }
     }
+}
+
+/// The daemon holds a descriptor for each file that any process has open in the view, so it takes all that it may.
+fn raise_descriptor_limit() -> Result<()> {
+    const FEWEST: u64 = 64;
+    let mut limit = getrlimit(Resource::Nofile);
+    if let Some(most) = limit.maximum.filter(|&most| most < FEWEST) {
+        let message = format!(
+            "this process may open only {most} files, and a view needs at least {FEWEST}; raise the limit \
+             (`ulimit -n` in a new shell, or LimitNOFILE for a service)"
+        );
+        return Err(Error::new(ErrorKind::Machine, message));
+    }
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
+    Ok(())
 }
 
 fn start_git(

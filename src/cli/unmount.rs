@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::error::Result;
-use crate::fuse::mountpoint;
+use crate::fuse::mountpoint::{self, Health};
 use crate::mount::messages_file;
-use crate::state::{self, State};
+use crate::state::State;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -18,10 +18,11 @@ pub(super) struct Args {
 }
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
-    let at = state::resolved(&args.mountpoint);
+    let at = mountpoint::resolved(&args.mountpoint)?;
     let view = mountpoint::view_around(&at)?;
-    mountpoint::unmount(&args.mountpoint, args.lazy)?;
-    if let Some((_, project)) = view.filter(|_| !args.lazy) {
+    if mountpoint::unmount(&at, args.lazy)? == Health::Silent {
+        tracing::warn!("the view did not answer, so it was cleared without waiting for its daemon");
+    } else if let Some((_, project)) = view.filter(|_| !args.lazy) {
         wait_for_daemon(&messages_file(&State::of(&project)?, &at));
     }
     Ok(ExitCode::SUCCESS)

@@ -3,26 +3,29 @@
 pub(crate) mod mountpoint;
 mod notify;
 mod ops;
+mod probe;
 mod replay;
 mod serve;
 mod translate;
 mod waits;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fuser::{Config, MountOption, Session, SessionACL};
 
 use crate::error::{Context, Result};
+use crate::sys::sentry::{self, Sentry};
 use crate::text::shown;
 use crate::view::View;
 
 /// Where the view is served.
 pub(crate) enum Connection<'a> {
     /// Mount it here.
-    Mount { at: &'a Path, source: &'a Path, allow_other: bool },
+    Mount { at: &'a Path, source: &'a Path, allow_other: bool, sentry: Sentry },
     /// It is mounted already, on this descriptor of /dev/fuse, and this process reaches its root by this path.
+    /// Whoever mounted it unmounts it by force if this process is killed, so it needs no sentry.
     Mounted(OwnedFd, PathBuf),
 }
 
@@ -33,8 +36,8 @@ pub(crate) fn serve(view: Arc<View>, connection: Connection, ended: impl FnOnce(
     let filesystem = ops::Adapter::new(view.clone(), replays.clone(), notifier.clone());
     let mut config = Config::default();
     config.n_threads = Some(threads());
-    let (session, reach) = match connection {
-        Connection::Mount { at, source, allow_other } => {
+    let (session, reach, sentry) = match connection {
+        Connection::Mount { at, source, allow_other, sentry } => {
             config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
             config.mount_options = vec![
                 MountOption::FSName(source.to_string_lossy().into()),
@@ -43,17 +46,30 @@ pub(crate) fn serve(view: Arc<View>, connection: Connection, ended: impl FnOnce(
                 MountOption::DefaultPermissions,
             ];
             let session = Session::new(filesystem, at, &config);
-            (session.map_err(|cause| mountpoint::explain_failure(at, &cause))?, at.to_owned())
+            (session.map_err(|cause| mountpoint::explain_failure(at, &cause))?, at.to_owned(), Some(sentry))
         }
         // The kernel admits only the mount's owner, whose id means something else inside a user namespace.
-        Connection::Mounted(device, reach) => {
-            (Session::from_fd(filesystem, device, SessionACL::All, config).context(|| "cannot start the view")?, reach)
-        }
+        Connection::Mounted(device, reach) => (
+            Session::from_fd(filesystem, device, SessionACL::All, config).context(|| "cannot start the view")?,
+            reach,
+            None,
+        ),
     };
-    let _ = notifier.set(session.notifier());
     let fail = || format!("cannot start the threads that serve {}", shown(&reach));
+    let second_device = match &sentry {
+        Some(sentry) => {
+            sentry::join(sentry.device.as_fd(), session.as_fd()).context(fail)?;
+            mountpoint::connection_at(&reach)?.inspect(|connection| sentry.may_abort_by(connection.abort_file()));
+            Some(sentry.device.try_clone().context(fail)?)
+        }
+        // An older kernel refuses this for a connection that was made in another user namespace.
+        None => sentry::open_device().ok().filter(|device| sentry::join(device.as_fd(), session.as_fd()).is_ok()),
+    };
+    let for_notices = second_device.as_ref().map_or(session.as_fd(), AsFd::as_fd);
     let replay_queue = replays.start(reach.clone()).context(fail)?;
-    view.set_cache(notify::start(session.notifier(), replay_queue).context(fail)?);
+    let kernel = notify::start(session.notifier(), session.as_fd(), for_notices, replay_queue).context(fail)?;
+    let _ = notifier.set(kernel.clone());
+    view.set_cache(kernel);
     let run = move || {
         // The kernel has applied the caller's umask already. The threads that serve requests inherit this one's.
         if nix::sched::unshare(nix::sched::CloneFlags::CLONE_FS).is_ok() {
@@ -62,6 +78,7 @@ pub(crate) fn serve(view: Arc<View>, connection: Connection, ended: impl FnOnce(
         if let Err(cause) = session.run() {
             tracing::error!("the view has stopped: {cause}");
         }
+        drop(sentry);
         ended();
     };
     std::thread::Builder::new().name("fuse".into()).spawn(run).context(fail)?;

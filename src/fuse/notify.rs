@@ -1,25 +1,56 @@
 //! Tells the kernel what to drop from its caches.
 //!
 //! The kernel takes locks for this that a pending request may hold, so it is done on a thread that holds none and that
-//! no request waits for.
+//! no such request waits for. While it waits for those locks, the thread cannot be killed. It therefore has a descriptor
+//! of its own for the connection, and does not keep open the one from which requests are read.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, channel};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Notifier};
 use rustc_hash::FxHashSet;
 
+use crate::sys::thread::spawn_with_descriptors;
 use crate::view::{Cache, NodeId, Notice, Replay};
 
 /// A reply that was worked out before a change can reach the kernel after its notice, so names are expired once more.
 const AGAIN_AFTER: Duration = Duration::from_millis(50);
 
-pub(super) struct Kernel {
-    notifier: Notifier,
-    queue: Sender<Notice>,
+enum Order {
+    Send(Notice),
+    /// Close this channel, to tell that the orders before this one are done.
+    Confirm(Sender<()>),
+    End,
 }
 
-impl Cache for Kernel {
+pub(super) struct Kernel {
+    notifier: Notifier,
+    queue: Sender<Order>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Kernel {
+    /// Drops a node's pages before returning. The caller must not be handling a request that holds a kernel lock.
+    pub fn drop_pages(&self, node: NodeId) {
+        let (confirm, done) = channel();
+        let _ = self.queue.send(Order::Send(Notice::Content(node)));
+        let _ = self.queue.send(Order::Confirm(confirm));
+        let _ = done.recv();
+    }
+}
+
+impl Drop for Kernel {
+    /// The thread's notifier must not be the last to go, or it would close the descriptor in the thread's table only.
+    fn drop(&mut self) {
+        let _ = self.queue.send(Order::End);
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Cache for Arc<Kernel> {
     fn drop_attrs(&self, node: NodeId) {
         // A negative offset leaves the pages, and so takes no lock that could be held.
         let _ = self.notifier.inval_inode(INodeNo(node.0), -1, 0);
@@ -30,18 +61,24 @@ impl Cache for Kernel {
     }
 
     fn notify(&self, notice: Notice) {
-        let _ = self.queue.send(notice);
+        let _ = self.queue.send(Order::Send(notice));
     }
 }
 
-pub(super) fn start(notifier: Notifier, replays: SyncSender<Replay>) -> std::io::Result<Kernel> {
-    let (queue, notices) = channel();
-    let kernel = Kernel { notifier: notifier.clone(), queue };
-    std::thread::Builder::new().name("notify".into()).spawn(move || run(&notifier, &notices, &replays))?;
-    Ok(kernel)
+/// `notifier` writes to the descriptor `mounted`. For the new thread, that number stands for `own` instead.
+pub(super) fn start(
+    notifier: Notifier,
+    mounted: BorrowedFd,
+    own: BorrowedFd,
+    replays: SyncSender<Replay>,
+) -> std::io::Result<Arc<Kernel>> {
+    let ((queue, orders), for_thread) = (channel(), notifier.clone());
+    let work = move || run(&for_thread, &orders, &replays);
+    let thread = Some(spawn_with_descriptors("notify", &[(own, mounted.as_raw_fd())], work)?);
+    Ok(Arc::new(Kernel { notifier, queue, thread }))
 }
 
-fn run(notifier: &Notifier, notices: &Receiver<Notice>, replays: &SyncSender<Replay>) {
+fn run(notifier: &Notifier, notices: &Receiver<Order>, replays: &SyncSender<Replay>) {
     let mut again = FxHashSet::default();
     let mut due = Instant::now();
     loop {
@@ -51,7 +88,8 @@ fn run(notifier: &Notifier, notices: &Receiver<Notice>, replays: &SyncSender<Rep
             notices.recv_timeout(due.saturating_duration_since(Instant::now()))
         };
         match next {
-            Err(RecvTimeoutError::Disconnected) => return,
+            Ok(Order::End) | Err(RecvTimeoutError::Disconnected) => return,
+            Ok(Order::Confirm(done)) => drop(done),
             Err(RecvTimeoutError::Timeout) => {
                 let mut dirs = FxHashSet::default();
                 for (parent, name) in std::mem::take(&mut again) {
@@ -61,8 +99,8 @@ fn run(notifier: &Notifier, notices: &Receiver<Notice>, replays: &SyncSender<Rep
                 dirs.into_iter().for_each(|dir| send(notifier, &Notice::Content(dir)));
             }
             // Past the queue's length, watchers miss events, as they do when their own queue overflows.
-            Ok(Notice::Replay(replay)) => drop(replays.try_send(replay)),
-            Ok(notice) => {
+            Ok(Order::Send(Notice::Replay(replay))) => drop(replays.try_send(replay)),
+            Ok(Order::Send(notice)) => {
                 send(notifier, &notice);
                 if let Notice::Name { parent, name } = notice {
                     due = Instant::now() + AGAIN_AFTER;

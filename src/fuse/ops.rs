@@ -8,12 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use fuser::{
     BsdFileFlags, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig, LockOwner,
-    Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
-    WriteFlags,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{FallocateFlags, FileType, OFlags, SeekFrom, XattrFlags};
 
+use super::notify::Kernel;
 use super::replay::{Replays, STAND_IN, UNMOUNTING};
 use super::serve::{aside, failed, serve};
 use super::translate::{self, reply_attr, reply_empty, reply_entry, reply_lookup, reply_xattr, set_ids};
@@ -31,7 +31,7 @@ thread_local! {
 pub(super) struct Adapter {
     view: Arc<View>,
     replays: Arc<Replays>,
-    notifier: Arc<OnceLock<Notifier>>,
+    notifier: Arc<OnceLock<Arc<Kernel>>>,
     waits: Waits,
     /// The kernel keeps cached pages right across direct writes (Linux 6.6).
     direct_writes: bool,
@@ -52,7 +52,7 @@ fn fopen_flags(opened: &Opened, flags: OFlags, direct_writes: bool) -> FopenFlag
 }
 
 impl Adapter {
-    pub fn new(view: Arc<View>, replays: Arc<Replays>, notifier: Arc<OnceLock<Notifier>>) -> Self {
+    pub fn new(view: Arc<View>, replays: Arc<Replays>, notifier: Arc<OnceLock<Arc<Kernel>>>) -> Self {
         Self { view, replays, notifier, waits: Waits::default(), direct_writes: false }
     }
 
@@ -89,7 +89,7 @@ impl Adapter {
                 result => result.map(drop),
             },
             Wait::AsNeeded => waits.finish(request, sleep, || view.lock(handle, lock)).map(|changed_outside| {
-                let _ = notifier.get().filter(|_| changed_outside).map(|kernel| kernel.inval_inode(node, 0, 0));
+                let _ = notifier.get().filter(|_| changed_outside).map(|kernel| kernel.drop_pages(id));
             }),
         }, reply_empty }
     }

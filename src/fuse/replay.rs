@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
 
 use crate::backing::{self, Io, Stat, Tree};
-use crate::sys::thread::spawn_without_descriptors;
+use crate::sys::thread::spawn_with_descriptors;
 use crate::view::{Happened, NodeId, Replay};
 
 const QUEUE: usize = 16 << 10;
@@ -69,7 +69,7 @@ impl Replays {
     pub fn start(self: &Arc<Self>, root: PathBuf) -> std::io::Result<SyncSender<Replay>> {
         let (queue, replays) = sync_channel::<Replay>(QUEUE);
         let this = self.clone();
-        spawn_without_descriptors("replay", move || {
+        spawn_with_descriptors("replay", &[], move || {
             this.thread.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::Relaxed);
             // Only a mount that has passed this thread's request to this daemon is known to be its own.
             let answered = |root: &Root| fs::statvfs(&root.path).is_ok() && this.answered.load(Ordering::Acquire);
@@ -86,7 +86,7 @@ impl Replays {
     pub fn warm_up(self: &Arc<Self>, root: PathBuf) -> std::io::Result<()> {
         let this = self.clone();
         let (running, done) = sync_channel::<()>(0);
-        spawn_without_descriptors("warm-up", move || {
+        spawn_with_descriptors("warm-up", &[], move || {
             let _running = running;
             let Ok(root) = Root::find(root) else { return };
             let mut dirs = std::collections::VecDeque::from([PathBuf::new()]);

@@ -4,6 +4,7 @@
 
 pub(crate) mod fanotify;
 pub(crate) mod process;
+pub(crate) mod sentry;
 pub(crate) mod simd;
 pub(crate) mod thread;
 pub(crate) mod trace;

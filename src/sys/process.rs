@@ -37,6 +37,23 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
     Ok(Pid::from_raw(Errno::result(unsafe { libc::fork() })?))
 }
 
+/// Forks a child that runs `work` and exits. It has a session of its own, and no descriptor other than `kept`.
+///
+/// This process may have other threads, whose locks stay held in the child. So `work` must make system calls only, and
+/// neither allocate nor lock.
+pub(crate) fn fork_to(kept: &[BorrowedFd], work: impl FnOnce()) -> io::Result<Pid> {
+    // SAFETY: the child makes system calls only, and never returns to the caller.
+    if let Some(child) = Pid::from_raw(Errno::result(unsafe { libc::fork() })?) {
+        return Ok(child);
+    }
+    // SAFETY: the child exits before anything that owns one of the other descriptors is used or dropped.
+    unsafe { super::thread::close_all_but(kept.iter().map(AsRawFd::as_raw_fd)) };
+    let _ = (SigSet::all().thread_block(), rustix::process::setsid(), rustix::process::chdir(c"/"));
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    // SAFETY: it takes no pointer, and runs none of the parent's exit handlers.
+    unsafe { libc::_exit(0) }
+}
+
 /// Keeps every inherited descriptor but the standard three from the programs that this process starts.
 pub(crate) fn close_inherited_on_exec() -> io::Result<()> {
     // SAFETY: it takes no pointer, and sets a flag without closing anything.
