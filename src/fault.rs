@@ -3,8 +3,9 @@
 //! A fault travels up to the FUSE adapter, which logs it and gives its errno to the kernel. Nothing on the way logs it.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::backing::Errno;
 
@@ -35,6 +36,39 @@ impl Wait {
     /// Called before work that takes long.
     pub fn allow_slow_work(self) -> Answer<()> {
         if self == Self::AsNeeded { Ok(()) } else { Err(Fault::WouldBlock) }
+    }
+}
+
+/// How often long work looks whether its caller is being ended.
+pub(crate) const CALLER_CHECK: Duration = Duration::from_millis(50);
+
+thread_local! {
+    /// The process that waits for this thread's request, and when it was last looked at.
+    static CALLER: Cell<Option<(u32, Instant)>> = const { Cell::new(None) };
+}
+
+/// Says that this thread does nothing but answer a request of the process `pid`.
+pub(crate) fn work_for(pid: u32) {
+    CALLER.set(Some((pid, Instant::now())));
+}
+
+/// Long work calls this often, and fails once the process that waits for it has been told to end. The kernel cannot kill
+/// a process while its request is being answered.
+///
+/// The kernel's own notice of an interrupt would not do. It comes only once, and also for harmless signals, such as a
+/// timer's, after which the program does not expect `open` to fail.
+pub(crate) fn check_caller() -> Answer<()> {
+    let Some((pid, _)) = CALLER.get().filter(|(_, checked)| checked.elapsed() >= CALLER_CHECK) else { return Ok(()) };
+    work_for(pid);
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let signals = |field: &str| {
+        let mask = status.lines().find_map(|line| line.strip_prefix(field));
+        mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0)
+    };
+    let pending = (signals("SigPnd:") | signals("ShdPnd:")) & !signals("SigBlk:");
+    match [libc::SIGKILL, libc::SIGINT, libc::SIGTERM].iter().any(|signal| pending >> (signal - 1) & 1 == 1) {
+        true => Err(Fault::new(Errno::INTR, "the process that asked has been told to end")),
+        false => Ok(()),
     }
 }
 

@@ -16,11 +16,11 @@ pub(crate) struct FileId {
     pub born: i64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Stamp {
     pub size: u64,
     pub mtime: i64,
-    ctime: i64,
+    pub ctime: i64,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -99,7 +99,7 @@ impl Reader {
     pub fn finish(mut self, engine: &Engine) -> Vec<Span> {
         if self.len > MAX_SIZE {
             let placeholder = weak_placeholder(self.len, 0);
-            return vec![Span { start: 0, placeholder, rule: RULE.into(), strong: false }];
+            return vec![Span { start: 0, placeholder, rule: RULE.into(), strong: false, value_hash: 0 }];
         }
         let text = &self.text;
         let mut found = Vec::new();

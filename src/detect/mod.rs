@@ -63,6 +63,8 @@ pub(crate) struct Span {
     pub rule: Arc<str>,
     /// Whether the placeholder holds a keyed hash of the value. If not, it does not depend on the value.
     pub strong: bool,
+    /// For a weak value, a keyed hash by which the store recognises it. It is never shown.
+    pub value_hash: u64,
 }
 
 impl Span {

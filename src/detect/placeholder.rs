@@ -68,6 +68,21 @@ pub(crate) fn weak_placeholder(len: usize, seed: u64) -> Box<[u8]> {
     weak(len, seed, MAX_PROBES)
 }
 
+impl Span {
+    /// Gives a weak span another placeholder of the same shape, which depends on `seed` and not on the value. `tries`
+    /// counts those that were taken already.
+    pub fn respell(&mut self, seed: u64, tries: usize) {
+        let seed = xxh3_64_with_seed(&self.placeholder, seed ^ (tries as u64) << 32);
+        let symbols: Vec<&mut u8> = self.placeholder.iter_mut().filter(|byte| byte.is_ascii_alphanumeric()).collect();
+        let mut new = weak_placeholder(symbols.len(), seed);
+        // When the short forms run out, the marker gives way to more tag, from its second character to its first.
+        for (at, symbol) in new.iter_mut().take(2).enumerate().rev().take(tries / MAX_PROBES as usize) {
+            *symbol = TAG[(seed >> (32 + 8 * at)) as usize % TAG.len()];
+        }
+        symbols.into_iter().zip(new).for_each(|(symbol, new)| *symbol = new);
+    }
+}
+
 fn strong(prefix: &[u8], len: usize, hash: &[u8; 32]) -> Box<[u8]> {
     let fits = |prefix: &[u8]| len > prefix.len() + LABEL.len() + MIN_HASH;
     let marker = match () {
@@ -181,6 +196,8 @@ impl Labels {
             }
             Form::Line(tag) => self.mint.strong(b"", value.len(), tag),
         };
-        Span { start: found.range.start as u64, placeholder, strong: found.is_strong(), rule: found.rule }
+        let (start, strong) = (found.range.start as u64, found.is_strong());
+        let hash = || xxh3_64(blake3::keyed_hash(&engine.rules.key, value).as_bytes());
+        Span { start, placeholder, strong, value_hash: if strong { 0 } else { hash() }, rule: found.rule }
     }
 }

@@ -33,27 +33,28 @@ pub(super) struct Adapter {
     replays: Arc<Replays>,
     notifier: Arc<OnceLock<Arc<Kernel>>>,
     waits: Waits,
-    /// The kernel keeps cached pages right across direct writes (Linux 6.6).
-    direct_writes: bool,
+    /// The kernel keeps cached pages right across direct reads and writes, and can map such a file (Linux 6.6).
+    direct_io: bool,
 }
 
 fn open_flags(flags: i32) -> OFlags {
     OFlags::from_bits_retain(flags as u32)
 }
 
-fn fopen_flags(opened: &Opened, flags: OFlags, direct_writes: bool) -> FopenFlags {
+fn fopen_flags(opened: &Opened, flags: OFlags, direct_io: bool) -> FopenFlags {
     let mut answer = FopenFlags::empty();
     answer.set(FopenFlags::FOPEN_KEEP_CACHE, opened.keep_pages);
     // Writes are never buffered, so a close has only range locks to end, and those who take them open for both.
     answer.set(FopenFlags::FOPEN_NOFLUSH, !flags.contains(OFlags::RDWR));
+    let is_racing_reader = opened.is_changing && !flags.contains(OFlags::RDWR);
     // A file that is open for writing alone cannot be mapped, and its bytes need not be cached twice.
-    answer.set(FopenFlags::FOPEN_DIRECT_IO, direct_writes && flags.contains(OFlags::WRONLY));
+    answer.set(FopenFlags::FOPEN_DIRECT_IO, direct_io && (flags.contains(OFlags::WRONLY) || is_racing_reader));
     answer
 }
 
 impl Adapter {
     pub fn new(view: Arc<View>, replays: Arc<Replays>, notifier: Arc<OnceLock<Arc<Kernel>>>) -> Self {
-        Self { view, replays, notifier, waits: Waits::default(), direct_writes: false }
+        Self { view, replays, notifier, waits: Waits::default(), direct_io: false }
     }
 
     /// Whether the request is part of a replay, and so must change nothing.
@@ -116,12 +117,13 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
             | InitFlags::FUSE_POSIX_LOCKS
             | InitFlags::FUSE_FLOCK_LOCKS;
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_write(MAX_WRITE);
         let _ = config.set_max_background(64);
-        self.direct_writes = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
+        self.direct_io = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
         Ok(())
     }
 
@@ -257,9 +259,9 @@ impl Filesystem for Adapter {
         if self.is_replay(req) {
             return reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH);
         }
-        let (id, flags, direct_writes) = (NodeId(node.0), open_flags(flags.0), self.direct_writes);
+        let (id, flags, direct_io) = (NodeId(node.0), open_flags(flags.0), self.direct_io);
         let answer = move |reply: ReplyOpen, opened: Opened| {
-            reply.opened(FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_writes))
+            reply.opened(FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_io))
         };
         serve! { self, req, reply, "open", id, None, [],
             |view, caller| view.open(caller, id, flags, set_ids(kill_suid)), answer
@@ -278,9 +280,9 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (dir, flags, direct_writes) = (NodeId(parent.0), open_flags(flags), self.direct_writes);
+        let (dir, flags, direct_io) = (NodeId(parent.0), open_flags(flags), self.direct_io);
         let answer = move |reply: ReplyCreate, (attr, opened): (Attr, Opened)| {
-            let (handle, flags) = (FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_writes));
+            let (handle, flags) = (FileHandle(opened.handle.0), fopen_flags(&opened, flags, direct_io));
             reply.created(&attr.ttl, &translate::attr(&attr), translate::generation(&attr), handle, flags);
         };
         serve! { self, req, reply, "create", dir, Some(name), [name],
@@ -296,12 +298,14 @@ impl Filesystem for Adapter {
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
         let (id, handle) = (NodeId(node.0), HandleId(handle.0));
+        // Only a read that goes past the cache names its owner.
+        let fetch = if owner.is_some() { View::read } else { View::read_for_cache };
         let read = move |view: &View, caller: &Caller| {
-            READ_BUFFER.with_borrow_mut(|buffer| view.read(caller, handle, offset..offset + u64::from(size), buffer))
+            READ_BUFFER.with_borrow_mut(|buffer| fetch(view, caller, handle, offset..offset + u64::from(size), buffer))
         };
         let answer = |reply: ReplyData, place| READ_BUFFER.with_borrow(|buffer| reply.data(&buffer[place]));
         serve! { self, req, reply, "read", id, None, [], |view, caller| read(view, caller), answer }

@@ -23,6 +23,7 @@ macro_rules! serve {
                 let ($view, patient) = ($adapter.view.clone(), Caller { wait: Wait::AsNeeded, ..*$caller });
                 $(let $borrowed = $borrowed.to_owned();)*
                 aside(move || {
+                    $crate::fault::work_for(patient.pid);
                     let ($view, $caller) = (&*$view, &patient);
                     $(let $borrowed = &*$borrowed;)*
                     match $call {

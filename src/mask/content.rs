@@ -3,10 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use bstr::ByteSlice;
+use rustc_hash::FxHashSet;
+
 use super::masker::Masker;
-use super::pass::Pass;
-use super::restorable::{self, Restorable};
-use super::spans::{filler, overlay};
+use super::naming::{self, Source};
+use super::pass::{Content, Pass};
+use super::restorable::{self, Exceptions, Restorable};
+use super::spans::{filler, overlapping, overlay};
 use crate::detect::{self, Span};
 use crate::error::{Context, Result};
 use crate::fault::Answer;
@@ -29,9 +33,10 @@ impl Masker {
         let scan = || -> Answer<Vec<Span>> {
             let scanners = vec![self.known.current_engine()?.scanner(path)];
             let record = self.store.cached().files.get(&path.into()).cloned();
-            let mut pass = Pass::new(&self.store, scanners, Vec::new()).with_record(record)?;
-            pass.feed(real);
-            Ok(pass.finish().spans)
+            let history = if record.is_some() { self.history_of(path) } else { Vec::new() };
+            let mut pass = Pass::new(&self.store, scanners, Vec::new()).with_record(record, history, 0)?;
+            pass.feed(0, real);
+            Ok(pass.finish(path, Content::InMemory)?.spans)
         };
         scan().unwrap_or_else(|fault| {
             tracing::error!("all of {} is masked: {fault}", shown(path));
@@ -60,22 +65,44 @@ impl Masker {
     /// Lets the view restore the placeholders of `real`, which git's history holds at `path`. Checking out an old
     /// commit in the view then gives the real file its real values.
     pub fn allow_from_history(&self, path: &Path, real: &[u8]) {
-        let values = self.values_of(path, real);
-        let mut history = self.history.write();
-        for value in values {
-            let at_path = history.entry(path.to_owned()).or_default();
-            if !at_path.iter().any(|other| other.id == value.id) {
-                at_path.push(value);
-            }
-        }
+        self.add_to_history(path, self.values_of(path, real, &self.spans(path, real)));
     }
 
-    fn values_of(&self, path: &Path, real: &[u8]) -> Vec<Arc<Value>> {
-        let value = |span: &Span| {
-            let secret = Secret::new(&real[span.start as usize..span.end() as usize]);
-            Arc::new(Value { quiet: true, ..restorable::value(&self.store, path, span, secret) })
-        };
-        self.spans(path, real).iter().map(value).collect()
+    /// The values behind `spans`. A weak one comes with each placeholder that it has ever had at `path`, since the
+    /// shadow may hold any of them.
+    pub(super) fn values_of(&self, path: &Path, real: &[u8], spans: &[Span]) -> Vec<Arc<Value>> {
+        let (contents, mut seen, mut values) = (self.store.cached(), FxHashSet::default(), Vec::new());
+        for span in spans {
+            let key = naming::key(&self.store, path, span, Source::Rules);
+            let earlier = seen.insert(key).then(|| contents.bindings.of(key)).into_iter().flatten();
+            for placeholder in
+                earlier.map(|(_, it)| it).filter(|it| **it != *span.placeholder).chain([&*span.placeholder])
+            {
+                let secret = Secret::new(&real[span.start as usize..span.end() as usize]);
+                let span = Span { placeholder: placeholder.into(), ..span.clone() };
+                values.push(Arc::new(Value { quiet: true, ..restorable::value(&self.store, path, &span, secret) }));
+            }
+        }
+        values
+    }
+
+    /// Finds the password in `older` that the user has changed to `value` in `newer`: one of the same length, after the same
+    /// text, that `newer` no longer holds. Returns the offset of `value`, and that password.
+    pub fn changed_password<'a>(
+        &self,
+        path: &Path,
+        older: &'a [u8],
+        newer: &[u8],
+        value: &[u8],
+    ) -> Option<(usize, &'a [u8])> {
+        let [at] = newer.find_iter(value).collect::<Vec<_>>()[..] else { return None };
+        // The line before is compared too, since it often says whose password this is.
+        let lead = |text: &[u8]| text.rsplitn_str(3, "\n").take(2).map(<[u8]>::to_vec).collect::<Vec<_>>();
+        let spans = self.spans(path, older);
+        let weak = spans.iter().filter(|span| !span.strong && span.placeholder.len() == value.len());
+        let mut alike = weak.filter(|span| lead(&older[..span.start as usize]) == lead(&newer[..at]));
+        let span = alike.next().filter(|_| alike.next().is_none())?;
+        Some((at, &older[span.start as usize..span.end() as usize])).filter(|(_, old)| !newer.contains_str(old))
     }
 
     /// Puts real values back into `view`: those of the contents in `from`, of which the first wins, then the store's.
@@ -83,14 +110,26 @@ impl Masker {
         let fail = || format!("cannot restore the values of {}", shown(path));
         let mut values = self.history_of(path);
         let contents = self.store.current().context(fail)?;
-        values.extend(contents.files.get(&path.into()).iter().flat_map(|record| contents.resolve(&record.restorable)));
+        let record = contents.at(path);
+        values.extend(contents.resolve(&record.restorable));
         drop(contents);
-        values.extend(from.iter().rev().flat_map(|(path, real)| self.values_of(path, real)));
+        let sources: Vec<_> = from.iter().rev().map(|(path, real)| (path, real, self.spans(path, real))).collect();
+        values.extend(sources.iter().flat_map(|(path, real, spans)| self.values_of(path, real, spans)));
+        let (restorable, mut exceptions) = (Restorable::new(values).context(fail)?, Exceptions(record.exceptions));
+        for (_, real, spans) in &sources {
+            let mut shown = real.to_vec();
+            overlay(spans, 0, &mut shown);
+            let is_masked = |start: u64| !overlapping(spans, start..start + 1).is_empty();
+            let seen =
+                restorable.sightings(&shown, 0).map(|it| (is_masked(it.start), it)).map(|(masked, it)| (it, masked));
+            exceptions.learn(&Vec::from_iter(seen));
+        }
 
         let mut restored = Restored { bytes: view.to_vec(), values: Vec::new() };
-        for (at, value) in Restorable::new(values).context(fail)?.placeholders_in(view) {
-            restored.bytes[at..at + value.placeholder.len()].copy_from_slice(value.secret.expose());
-            restored.values.push(value.secret.clone());
+        for found in restorable.sightings(view, 0).filter(|found| exceptions.allow(found)) {
+            let secret = &found.value.secret;
+            restored.bytes[found.start as usize..][..secret.expose().len()].copy_from_slice(secret.expose());
+            restored.values.push(secret.clone());
         }
         Ok(restored)
     }

@@ -7,16 +7,20 @@ use rustix::fs::{FallocateFlags, Mode};
 use rustix::io::ReadWriteFlags;
 
 use super::blocks::{BLOCK, Forecast};
+use super::checked::changed_meanwhile;
 use super::file::{Checked, FileMask};
 use super::open_file::{CHUNK, OpenFile};
-use super::restorable;
-use super::saved::{Saved, is_placed};
-use super::spans::overlapping;
-use super::splice::{Placeholders, Splice};
+use super::restorable::{self, AROUND};
+use super::saved::{Placeholders, Saved, placed_at};
+use super::spans::{overlapping, overlay};
+use super::splice::Splice;
 use super::writable::Writable;
 use crate::backing::{self, Errno, Io, Stat};
 use crate::fault::{Answer, Fault};
-use crate::store::{Inode, Lock};
+use crate::store::Lock;
+
+/// How often an edit begins again while another process keeps changing the file.
+const MAX_TRIES: usize = 10_000;
 
 /// A file that is ready to be changed. If it has masked spans or may get some, the edit holds the file's edit lock and
 /// its values are in the store.
@@ -25,86 +29,132 @@ pub(crate) struct Edit<'a> {
     file: &'a OpenFile<'a>,
     /// The file's attributes since the last change.
     stat: Stat,
-    saved: Option<(Box<Saved>, Lock)>,
+    /// The edit changes nothing before this offset.
+    from: u64,
+    lock: Option<Lock>,
+    saved: Option<Box<Saved>>,
+    /// What becomes of the placeholders that are in the real file already.
+    literal: Placeholders,
 }
 
 impl Drop for Edit<'_> {
     fn drop(&mut self) {
-        self.mask.saved = self.saved.take().map(|(saved, _)| saved);
+        self.mask.saved = self.saved.take().or(self.mask.saved.take());
     }
 }
 
 impl FileMask {
     pub fn edit<'a>(&'a mut self, file: &'a OpenFile<'a>, allowed: &Writable) -> Answer<Edit<'a>> {
         debug_assert_eq!(allowed.path(), file.path);
-        self.begin_edit(file)
+        Edit::begin(self, file, 0, Placeholders::Literal)
+    }
+
+    /// Writes the view's bytes `data` at the real end of the file. Returns where, and how many.
+    pub fn append(&mut self, file: &OpenFile, _: &Writable, data: &[u8]) -> Answer<(u64, usize)> {
+        Edit::begin(self, file, u64::MAX, Placeholders::Literal)?.write(None, data)
     }
 
     /// Puts the file's values in the store, before it is unlinked, replaced or moved.
     pub fn save_values(&mut self, file: &OpenFile) -> Answer<()> {
-        self.begin_edit(file).map(drop)
+        Edit::begin(self, file, 0, Placeholders::Literal).map(drop)
     }
 
-    fn begin_edit<'a>(&'a mut self, file: &'a OpenFile<'a>) -> Answer<Edit<'a>> {
-        let stat = self.refresh_exactly(file, None)?;
-        let has_values = !self.spans.is_empty() || file.masker.restores_at(file.path) || file.has_stored_values(&stat);
-        if !file.scanned || !has_values {
-            return Ok(Edit { mask: self, file, stat, saved: None });
-        }
-        let lock = file.lock(&stat)?;
-        let stat = self.refresh_exactly(file, Some(&lock))?;
-        let saved = Some((self.save(file, &stat, &lock)?, lock));
-        Ok(Edit { mask: self, file, stat, saved })
+    /// Restores the placeholders that were written into the file before its path could restore them.
+    pub fn restore_literal_placeholders(&mut self, file: &OpenFile, _: &Writable) -> Answer<()> {
+        Edit::begin(self, file, 0, Placeholders::Restored)?.retrying(Edit::restore_literal_placeholders)
     }
 
     /// Makes sure that the store has the value behind each span, and a true record of the file.
-    pub(super) fn save(&mut self, file: &OpenFile, stat: &Stat, _held: &Lock) -> Answer<Box<Saved>> {
-        let saved = Saved::new(file, stat, (&self.spans, self.stamp.size), self.saved.take())?;
-        self.recorded = true;
-        Ok(saved)
+    pub(super) fn save(&mut self, file: &OpenFile, stat: &Stat, _: &Lock, literal: Placeholders) -> Answer<Box<Saved>> {
+        let earlier = self.saved.take();
+        Saved::new(&self.checked_bytes(file).ok_or_else(changed_meanwhile)?, stat, earlier, literal)
     }
 }
 
-impl Edit<'_> {
+impl<'a> Edit<'a> {
+    fn begin(mask: &'a mut FileMask, file: &'a OpenFile<'a>, from: u64, literal: Placeholders) -> Answer<Self> {
+        let stat = mask.refresh_for_edit(file, from, None)?;
+        let has_values =
+            || !mask.spans.is_empty() || file.masker.restores_at(file.path) || file.has_stored_values(&stat);
+        let lock = (file.scanned && has_values()).then(|| file.lock(&stat)).transpose()?;
+        let mut edit = Self { mask, file, stat, from, lock, saved: None, literal };
+        edit.retrying(|_| Ok(()))?;
+        Ok(edit)
+    }
+
+    /// Saves the file's values if that is needed, and does `work`. If either finds that another process has changed the
+    /// file since its scan, the file is scanned again and they start over.
+    fn retrying<T>(&mut self, work: impl Fn(&mut Self) -> Answer<T>) -> Answer<T> {
+        for tries in 0..MAX_TRIES {
+            match self.save().and_then(|()| work(self)) {
+                Err(fault) if fault.errno() == Errno::BUSY => self.mask.saved = self.saved.take(),
+                done => return done,
+            }
+            if tries > 0 {
+                self.mask.distrust();
+                self.file.wait.allow_slow_work()?;
+            }
+            self.mask.doubt();
+        }
+        Err(changed_meanwhile())
+    }
+
+    fn save(&mut self) -> Answer<()> {
+        if let (Some(lock), None) = (&self.lock, &self.saved) {
+            self.stat = self.mask.refresh_for_edit(self.file, self.from, Some(lock))?;
+            self.saved = Some(self.mask.save(self.file, &self.stat, lock, self.literal)?);
+        }
+        Ok(())
+    }
+
     /// Writes the view's bytes `data` at `offset`, or at the real end of the file. Returns where, and how many.
     pub fn write(&mut self, offset: Option<u64>, data: &[u8]) -> Answer<(u64, usize)> {
-        let at = offset.unwrap_or(self.stat.size);
         let flags = if offset.is_none() { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
-        if self.saved.is_some() {
-            if at > self.stat.size {
-                self.resize(at)?;
-            }
-            self.splice(at, data, Placeholders::Restored, flags)?;
-            return Ok((at, data.len()));
+        if self.lock.is_some() {
+            return self.retrying(|edit| {
+                let at = offset.unwrap_or(edit.stat.size);
+                if offset.is_some_and(|offset| offset > edit.stat.size) {
+                    edit.set_size(at)?;
+                }
+                edit.splice(offset.unwrap_or(edit.mask.stamp.size), data, Placeholders::Restored, flags)?;
+                Ok((at, data.len()))
+            });
         }
+        let (at, size) = (offset.unwrap_or(self.stat.size), self.stat.size);
         let whole = self.mask.forecast(self.file, at..at + data.len() as u64, Some(data))?;
         let written = put(self.file, at, data, flags);
         match written {
-            Ok(count) => self.changed(self.stat.size.max(at + count as u64), whole.filter(|_| count == data.len()))?,
-            Err(_) => self.changed(self.stat.size, Some(Forecast::default()))?,
+            Ok(count) => self.changed(at, size.max(at + count as u64), whole.filter(|_| count == data.len()))?,
+            Err(_) => self.changed(at, size, Some(Forecast::default()))?,
         }
         Ok((at, written?))
     }
 
-    /// Takes in a change that should have left the file `size` long.
-    fn changed(&mut self, size: u64, change: Option<Forecast>) -> Io<()> {
+    /// Takes in a change from `offset` on that should have left the file `size` long.
+    fn changed(&mut self, offset: u64, size: u64, change: Option<Forecast>) -> Io<()> {
         let before = std::mem::replace(&mut self.stat, self.file.stat()?);
-        self.mask.changed(&before, &self.stat, change.filter(|_| self.stat.size == size));
+        self.mask.changed(offset, &before, &self.stat, change.filter(|_| self.stat.size == size));
         Ok(())
     }
 
     /// Writes to a file that has saved values.
     fn splice(&mut self, offset: u64, data: &[u8], placeholders: Placeholders, flags: ReadWriteFlags) -> Answer<()> {
-        let (file, size) = (self.file, self.stat.size);
-        let Some((saved, _)) = &self.saved else { return Ok(()) };
-        let Splice { changed, old, new, effect } =
-            saved.plan(file, (&self.mask.spans, size), (offset, data), placeholders)?;
+        let (file, size) = (self.file, self.mask.stamp.size);
+        let (Some(saved), Some(bytes)) = (&self.saved, self.mask.checked_bytes(file)) else {
+            return Err(changed_meanwhile());
+        };
+        let Splice { changed, old, new, effect } = saved.plan(&bytes, offset, data, placeholders)?;
+        // Only what is purely appended is safe in a file that has grown since its scan.
+        let is_appended = flags == ReadWriteFlags::APPEND && changed.start >= size;
         let change = self.mask.forecast(file, changed.clone(), Some(&new))?;
-        if !effect.restored.is_empty() {
+        if !is_appended && (change.is_none() || !self.mask.describes(&self.stat)) {
+            return Err(changed_meanwhile());
+        }
+        if !effect.restored.is_empty() && !saved.is_holder(&self.stat) {
             self.make_fit_for_values()?;
         }
-        let Some((saved, _)) = &mut self.saved else { return Ok(()) };
-        saved.record(file, &self.stat, Some(&effect), Vec::new())?;
+        let saved = self.saved.as_mut().ok_or_else(changed_meanwhile)?;
+        let is_recorded = saved.record_write(file, &self.stat, &effect)?;
 
         let (mut written, mut count) = (Ok(()), 0);
         while written.is_ok() && count < new.len() {
@@ -127,18 +177,17 @@ impl Edit<'_> {
         let spans = effect.restored.iter().map(|(start, value)| restorable::span(*start, value));
         self.mask.spans.splice(effect.dropped.clone(), spans);
         saved.placed.splice(effect.dropped, effect.restored);
-        saved.occurrences = effect.occurrences;
-        // The record made before the write is safe too, so a full disk is no reason to fail now.
-        let _ = saved.record(file, &self.stat, None, Vec::new());
-        Ok(self.changed(size.max(changed.end), change)?)
+        saved.occurrences.splice(effect.occurrences.0, effect.occurrences.1);
+        if is_recorded {
+            // The record made before the write is safe too, so a full disk is no reason to fail now.
+            let _ = saved.record_written(file, &self.stat);
+        }
+        Ok(self.changed(changed.start, size.max(changed.end), change)?)
     }
 
     /// A file that takes the place of one that held values must be as private as that one was.
     fn make_fit_for_values(&mut self) -> Answer<()> {
         let (stat, holder) = (self.stat, self.file.record(&self.stat).and_then(|record| record.holder));
-        if holder.is_some_and(|(inode, _)| inode == Inode::from(stat.id)) {
-            return Ok(());
-        }
         if stat.nlink > 1 {
             return Err(Fault::new(Errno::PERM, "a stored value would appear under the file's other names too"));
         }
@@ -152,6 +201,10 @@ impl Edit<'_> {
     }
 
     pub fn resize(&mut self, size: u64) -> Answer<()> {
+        self.retrying(|edit| edit.set_size(size))
+    }
+
+    fn set_size(&mut self, size: u64) -> Answer<()> {
         let fd = self.file.fd;
         self.clear(size.min(self.stat.size)..u64::MAX, size, || rustix::fs::ftruncate(fd, size))
     }
@@ -161,10 +214,12 @@ impl Edit<'_> {
         if !(zeroes | FallocateFlags::KEEP_SIZE).contains(flags) {
             return Err(Fault::new(Errno::OPNOTSUPP, "the view cannot shift a file's content"));
         }
-        let (fd, now) = (self.file.fd, self.stat.size);
-        let size = if flags.contains(FallocateFlags::KEEP_SIZE) { now } else { now.max(range.end) };
-        let cleared = if flags.intersects(zeroes) { range.clone() } else { now..now };
-        self.clear(cleared, size, || rustix::fs::fallocate(fd, flags, range.start, range.end - range.start))
+        self.retrying(|edit| {
+            let (fd, now) = (edit.file.fd, edit.stat.size);
+            let size = if flags.contains(FallocateFlags::KEEP_SIZE) { now } else { now.max(range.end) };
+            let cleared = if flags.intersects(zeroes) { range.clone() } else { now..now };
+            edit.clear(cleared, size, || rustix::fs::fallocate(fd, flags, range.start, range.end - range.start))
+        })
     }
 
     /// Makes `call`, which zeroes or removes `cleared` and leaves the file `size` long.
@@ -178,10 +233,14 @@ impl Edit<'_> {
         let (file, old_size) = (self.file, self.stat.size);
         let end = cleared.end.min(old_size.next_multiple_of(BLOCK as u64));
         let change = self.mask.forecast(file, cleared.start..end, None)?;
+        if self.saved.is_some() && (change.is_none() || !self.mask.describes(&file.stat()?)) {
+            // The call could remove a value that has not been saved, or cut through one.
+            return Err(changed_meanwhile());
+        }
         call()?;
-        self.changed(size, change)?;
+        self.changed(cleared.start, size, change)?;
 
-        let Some((saved, _)) = &mut self.saved else { return Ok(()) };
+        let Some(saved) = &mut self.saved else { return Ok(()) };
         self.mask.spans.retain(|span| !cleared.contains(&span.start));
         saved.placed.retain(|(start, _)| !cleared.contains(start));
         saved.occurrences.retain(|(start, _)| !cleared.contains(start));
@@ -190,31 +249,35 @@ impl Edit<'_> {
             let reach = saved.restorable.reach();
             let starts = edge.saturating_sub(reach)..edge.saturating_add(reach);
             let from = starts.start.saturating_sub(reach);
-            let real = backing::read_range(file.fd, from..starts.end.saturating_add(reach))?;
-            let is_masked = |start, length| is_placed(&saved.placed, start, length);
-            saved.occurrences = saved.occurrences_after(file, (&real, from), starts, is_masked);
+            // If another process has written meanwhile, what it wrote must not be recorded as shown to the agent.
+            let real =
+                self.mask.checked_bytes(file).and_then(|it| it.real(from..starts.end.saturating_add(reach)).ok());
+            let real = real.unwrap_or_default();
+            let masked_as = |start, length| placed_at(&saved.placed, start, length);
+            let (replaced, found) = saved.occurrences_in(file, (&real, from), starts, masked_as);
+            saved.occurrences.splice(replaced, found);
         }
-        let _ = saved.record(file, &self.stat, None, Vec::new());
+        let _ = saved.record(file, &self.stat, Vec::new());
         Ok(())
     }
 
-    /// Restores the placeholders that were written into the file before its path could restore them.
-    pub fn restore_literal_placeholders(&mut self) -> Answer<()> {
-        let Some(restorable) = self.saved.as_ref().map(|(saved, _)| saved.restorable.clone()) else { return Ok(()) };
-        let mut literal: Vec<(u64, &[u8])> = Vec::new();
-        for offset in (0..self.mask.stamp.size).step_by(CHUNK) {
-            let bytes = backing::read_range(self.file.fd, offset..offset + (CHUNK + restorable.longest) as u64)?;
-            for (at, value) in restorable.placeholders_in(&bytes) {
-                let range = offset + at as u64..offset + (at + value.placeholder.len()) as u64;
-                let is_new = literal.last().is_none_or(|(start, last)| start + last.len() as u64 <= range.start);
-                if is_new && overlapping(&self.mask.spans, range.clone()).is_empty() {
-                    literal.push((range.start, &value.placeholder));
-                }
+    /// Writes each stretch of the view that holds literal placeholders once more.
+    fn restore_literal_placeholders(&mut self) -> Answer<()> {
+        for start in (0..self.mask.stamp.size).step_by(CHUNK) {
+            let (Some(saved), Some(bytes)) = (&self.saved, self.mask.checked_bytes(self.file)) else { return Ok(()) };
+            let offset = start.saturating_sub(AROUND as u64);
+            let mut view = bytes.real(offset..start + (CHUNK + saved.restorable.longest) as u64)?;
+            overlay(bytes.spans, offset, &mut view);
+            let found =
+                saved.restorable.sightings(&view, offset).filter(|it| it.start >= start && saved.exceptions.allow(it));
+            let places = found.map(|it| it.start..it.start + it.value.placeholder.len() as u64);
+            let literal = places.filter(|place| overlapping(bytes.spans, place.clone()).is_empty());
+            if let Some(all) = literal.reduce(|first, last| first.start..last.end) {
+                let stretch = &view[(all.start - offset) as usize..(all.end - offset) as usize];
+                self.splice(all.start, stretch, Placeholders::Restored, ReadWriteFlags::empty())?;
             }
         }
-        literal
-            .into_iter()
-            .try_for_each(|(at, text)| self.splice(at, text, Placeholders::Restored, ReadWriteFlags::empty()))
+        Ok(())
     }
 }
 

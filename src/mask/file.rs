@@ -8,21 +8,26 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::blocks::{self, BLOCK, Forecast, Hashes};
+use super::checked::{CheckedBytes, room};
 use super::masker::Masker;
 use super::open_file::OpenFile;
-use super::pass::{Pass, Scanned};
+use super::pass::{Content, Pass, Scanned};
 use super::saved::Saved;
-use super::spans::overlay;
+use super::spans::{overlapping, overlay};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
 use crate::detect::{Engine, Scanner, Span};
 use crate::fault::{Answer, Fault};
-use crate::store::Lock;
+use crate::secret::Secret;
+use crate::store::{Lock, Record};
 
 /// A file of this size keeps its scanners, so that only what is appended to it needs scanning.
 const RESUMABLE: u64 = 1 << 20;
 
-/// The scanners as they were after the file's last whole block.
-struct Resume(Vec<Scanner>);
+/// What is appended to a file can change the spans this far before it, since the detector searches in overlapping windows.
+const UNSETTLED: u64 = 256 << 10;
+
+/// The scanners as they were at an offset, which is the end of a block.
+struct Resume(u64, Vec<Scanner>);
 
 /// Why the bytes outside the masked spans are safe to serve.
 #[derive(Default)]
@@ -56,22 +61,27 @@ pub(crate) struct FileMask {
     /// The engine that found the spans.
     pub(super) engine: Option<Arc<Engine>>,
     resume: Option<Box<Resume>>,
-    /// The last scan took the start of the file to be unchanged. Reads check that, but an edit needs a whole scan.
+    /// The last scan took the start of the file to be unchanged. Reads check that, but an edit there needs a whole scan.
     resumed: bool,
     /// What the last edit saved, so that the next one need not save it again.
     pub(super) saved: Option<Box<Saved>>,
     /// The spans may differ from those behind the kernel's cached pages.
     stale_pages: bool,
     pub(super) mode_changed: bool,
-    /// The spans rest on the store's record of this file.
-    pub(super) recorded: bool,
+    /// The record that the spans rest on, as of the last scan. It is needed once the file has lost its name.
+    record: Option<Arc<Record>>,
 }
 
 impl FileMask {
-    /// The mask of a file that the agent has just created.
+    /// The mask of a file that holds only what the agent knows, such as one that it has just created.
     pub fn created(file: &OpenFile, stat: &Stat) -> Answer<Self> {
-        let engine = file.scanned.then(|| file.masker.known.current_engine()).transpose()?;
-        let checked = if file.scanned { Checked::Written(Hashes::default()) } else { Checked::Exempt };
+        if !file.scanned {
+            return Ok(Self { checked: Checked::Exempt, stamp: stat.stamp(), ..Self::default() });
+        }
+        let mut hashes = Vec::new();
+        let hash = |block: &[u8]| blocks::hash(&file.masker.store, block);
+        file.each_chunk(0..stat.size, |_, chunk| hashes.extend(chunk.chunks(BLOCK).map(hash)))?;
+        let (checked, engine) = (Checked::Written(hashes.into()), Some(file.masker.known.current_engine()?));
         Ok(Self { checked, stamp: stat.stamp(), engine, ..Self::default() })
     }
 
@@ -102,15 +112,21 @@ impl FileMask {
     pub fn doubt(&mut self) {
         self.stamp.mtime = i64::MIN;
         self.stale_pages = true;
-        if !matches!(self.checked, Checked::Scanned(_)) {
-            self.checked = Checked::No;
+        if let Checked::Written(hashes) = &mut self.checked {
+            self.checked = Checked::Scanned(std::mem::take(hashes));
         }
+    }
+
+    /// Drops what the last edit saved, and keeps what it knew of the file's values.
+    fn drop_saved(&mut self) {
+        self.record = self.saved.take().map(|saved| saved.own_record().into()).or(self.record.take());
     }
 
     /// The file has a new name, under which a scan might find other spans and choose other placeholders. The agent must
     /// go on reading what it read before, so the content now counts as written by it.
     pub fn renamed(&mut self, same_kind: bool) {
-        self.saved = None;
+        self.drop_saved();
+        self.resume = None;
         if let Checked::Scanned(hashes) = &mut self.checked
             && !(same_kind && self.spans.is_empty())
         {
@@ -151,19 +167,20 @@ impl FileMask {
         hashes.forecast(&file.masker.store, file.fd, range, data)
     }
 
-    /// Takes in an edit that has changed the file from `before` to `after`. With no forecast, another process has had a
-    /// part in that change.
-    pub(super) fn changed(&mut self, before: &Stat, after: &Stat, change: Option<Forecast>) {
-        let ours_alone = change.filter(|_| self.describes(before));
-        (self.stamp, self.resume) = (after.stamp(), None);
-        self.stale_pages |= ours_alone.is_none();
-        self.checked = match (std::mem::take(&mut self.checked), ours_alone) {
-            (_, None) => Checked::No,
-            (Checked::Scanned(hashes) | Checked::Written(hashes), Some(change)) => {
-                Checked::Written(hashes.after(change))
-            }
-            (other, Some(_)) => other,
+    /// Takes in an edit from `offset` on that has changed the file from `before` to `after`. With no forecast, another
+    /// process has had a part in that change.
+    pub(super) fn changed(&mut self, offset: u64, before: &Stat, after: &Stat, change: Option<Forecast>) {
+        self.resume.take_if(|resume| offset < resume.0);
+        let Some(change) = change.filter(|_| self.describes(before)) else {
+            self.doubt();
+            // The spans may be out of step with the file from `offset` on, so nothing there is served without a scan.
+            self.stamp.size = self.stamp.size.min(offset - offset % BLOCK as u64);
+            return;
         };
+        self.stamp = after.stamp();
+        if let Checked::Scanned(hashes) | Checked::Written(hashes) = &mut self.checked {
+            self.checked = Checked::Written(std::mem::take(hashes).after(change));
+        }
     }
 
     /// Makes the spans true of the file as `stat` describes it.
@@ -181,38 +198,43 @@ impl FileMask {
         Ok(bytes)
     }
 
-    /// As [`Self::refresh`], before an edit, and returns the file's attributes. A file that another process keeps
-    /// appending to never holds still, so they may be newer than the spans; [`Self::changed`] then notices.
-    pub(super) fn refresh_exactly(&mut self, file: &OpenFile, held: Option<&Lock>) -> Answer<Stat> {
+    /// Makes the spans true before an edit from `offset` on, and returns the file's attributes. A file that another process
+    /// keeps appending to never holds still, so they may be newer than the spans.
+    pub(super) fn refresh_for_edit(&mut self, file: &OpenFile, offset: u64, held: Option<&Lock>) -> Answer<Stat> {
         let stat = file.stat()?;
-        if self.describes(&stat) && self.follows_rules(file) && !self.resumed {
+        let is_fresh = self.describes(&stat) && self.follows_rules(file);
+        let needs_start = self.resume.as_ref().is_none_or(|resume| offset < resume.0);
+        if is_fresh && !(self.resumed && needs_start) {
             return Ok(stat);
         }
-        self.resume = None;
+        self.resume.take_if(|_| needs_start);
         self.scan(file, held, 0..0)?;
         Ok(file.stat()?)
+    }
+
+    /// Makes the next scan a whole one, because the file is not as the last scan took it to be.
+    pub(super) fn distrust(&mut self) {
+        self.doubt();
+        self.resume = None;
+    }
+
+    pub(super) fn checked_bytes<'a>(&'a self, file: &'a OpenFile<'a>) -> Option<CheckedBytes<'a>> {
+        Some(CheckedBytes { file, hashes: self.checked.hashes()?, spans: &self.spans, size: self.stamp.size })
     }
 
     /// Scans the file, and returns the real bytes of `wanted` as they were scanned. `held` is the file's edit lock, if
     /// the caller has it.
     fn scan(&mut self, file: &OpenFile, held: Option<&Lock>, wanted: Range<u64>) -> Answer<Vec<u8>> {
         let (masker, stat) = (file.masker, file.stat()?);
-        if stat.nlink == 0 && self.recorded {
-            // The record now speaks of another file, so a new scan could show a value or confirm a right guess.
-            let same = (stat.size, stat.stamp().mtime) == (self.stamp.size, self.stamp.mtime);
-            if !same || !self.follows_rules(file) || !wanted.is_empty() {
-                return Err(Fault::new(Errno::STALE, "it held stored values, and has changed since it lost its name"));
-            }
-            self.stamp = stat.stamp();
-            return Ok(Vec::new());
+        if !file.scanned && stat.nlink == 0 && !self.spans.is_empty() {
+            return Err(Fault::new(Errno::STALE, "it has lost the name under which its values were masked"));
         }
         if !file.scanned {
             *self = Self { checked: Checked::Exempt, stamp: stat.stamp(), stale_pages: true, ..Self::default() };
             return Ok(backing::read_range(file.fd, wanted)?);
         }
         let engine = masker.known.current_engine()?;
-        let unchanged = if wanted.is_empty() { self.unchanged_blocks(file, &stat)? } else { Vec::new() };
-        let from = (unchanged.len() * BLOCK) as u64;
+        let from = self.resume_offset(file, &stat, &wanted)?;
         file.allow_reading(stat.size - from)?;
         if held.is_none() && self.is_written() && self.describes(&stat) {
             // Only the known values have changed. The scan must not take the agent's own secrets for the user's.
@@ -220,29 +242,35 @@ impl FileMask {
         }
         let has_values = file.has_stored_values(&stat);
         let _lock = (has_values && held.is_none()).then(|| file.lock(&stat)).transpose()?;
-        let record = masker.store.current()?.record(file.path, stat.id.into());
-        let checkpoint = (stat.size >= RESUMABLE && record.is_none()).then_some(stat.size - stat.size % BLOCK as u64);
-        let scanners = match self.resume.take().filter(|_| from > 0) {
-            Some(resume) => resume.0,
-            None => masker.protected.names_to_scan(file.path, &stat).iter().map(|name| engine.scanner(name)).collect(),
+        let (settled, record) = (from.saturating_sub(UNSETTLED), self.record_for_scan(file, &stat)?);
+        let (scanners, blocks) = match (self.resume.take().filter(|_| from > 0), self.checked.hashes()) {
+            (Some(resume), Some(hashes)) => (resume.1, (0..from / BLOCK as u64).map(|it| hashes.get(it)).collect()),
+            _ => {
+                let names = masker.protected.names_to_scan(file.path, &stat);
+                (names.iter().map(|name| engine.scanner(name)).collect(), Vec::new())
+            }
         };
-        let mut pass = Pass::new(&masker.store, scanners, unchanged).with_record(record)?;
+        // Stored values are searched from a block before the spans that are found anew, since one may start there.
+        let start = if record.is_some() { settled.saturating_sub(BLOCK as u64) } else { from };
+        let history = if record.is_some() { masker.history_of(file.path) } else { Vec::new() };
+        let mut pass = Pass::new(&masker.store, scanners, blocks).with_record(record.clone(), history, start)?;
         self.checked = Checked::No;
 
-        let (mut captured, mut resume) = (Vec::new(), None);
+        let mut captured = Vec::new();
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
             file.each_chunk(range, |offset, chunk| {
-                pass.feed(chunk);
+                pass.feed(offset, chunk);
                 let clip = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
                 captured.extend_from_slice(&chunk[clip(wanted.start)..clip(wanted.end)]);
             })
         };
-        let mut size = feed(&mut pass, from..checkpoint.unwrap_or(stat.size))?;
+        feed(&mut pass, start..from)?;
+        let checkpoint = (stat.size >= RESUMABLE).then_some(stat.size - stat.size % BLOCK as u64);
+        let (mut size, mut resume) = (feed(&mut pass, from..checkpoint.unwrap_or(stat.size))?, None);
         if checkpoint == Some(size) {
-            resume = Some(Box::new(Resume(pass.checkpoint())));
+            resume = Some(Box::new(Resume(size, pass.checkpoint())));
             size = feed(&mut pass, size..stat.size)?;
         }
-        let Scanned { spans, blocks, .. } = pass.finish();
         if held.is_none() && !has_values && file.stat()?.stamp() != stat.stamp() {
             drop(masker.store.current()?);
             if file.has_stored_values(&stat) {
@@ -250,41 +278,47 @@ impl FileMask {
                 return self.scan(file, held, wanted);
             }
         }
+        let earlier = self.spans[overlapping(&self.spans, 0..settled)].to_vec();
+        let Scanned { spans, blocks, .. } = pass.finish(file.path, Content::File(earlier, settled))?;
+        let mut saved = self.saved.take().filter(|_| from > 0);
+        saved
+            .iter_mut()
+            .for_each(|it| it.rescanned_from = Some(it.rescanned_from.map_or(settled, |it| it.min(settled))));
         let (checked, engine, resumed) = (Checked::Scanned(blocks.into()), Some(engine), from > 0);
-        *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, ..Self::default() };
-        (self.stamp.size, self.stale_pages, self.recorded) = (size, true, has_values);
+        *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, saved, record, ..Self::default() };
+        (self.stamp.size, self.stale_pages) = (size, true);
+        if !self.spans.is_empty() && size < RESUMABLE {
+            // The user may rewrite the file between the agent's read and its save, which must still get these values.
+            let again = || self.checked_bytes(file)?.real(0..size).ok();
+            if let Some(real) = (captured.len() as u64 == size).then(|| captured.clone()).or_else(again) {
+                masker.add_to_history(file.path, masker.values_of(file.path, Secret::new(real).expose(), &self.spans));
+            }
+        }
         Ok(captured)
     }
 
-    /// The hashes of the blocks that need no new scan, if the file looks as if it has only been appended to.
-    fn unchanged_blocks(&self, file: &OpenFile, stat: &Stat) -> Io<Vec<u64>> {
-        let (Checked::Scanned(hashes), Some(_)) = (&self.checked, &self.resume) else { return Ok(Vec::new()) };
-        let (scanned, whole) = (self.stamp.size, self.stamp.size / BLOCK as u64);
-        let appended = self.follows_rules(file)
-            && stat.size >= scanned
-            && file.record(stat).is_none()
-            && self.verified(file, hashes, (whole - 1) * BLOCK as u64..scanned, &mut Vec::new())?.is_some();
-        Ok((0..if appended { whole } else { 0 }).map(|block| hashes.get(block)).collect())
+    /// What the store says of the file. Once the file has lost its name, the store may speak of another file, with which
+    /// a scan could show a value or confirm a right guess. The file's own last record is used then.
+    fn record_for_scan(&mut self, file: &OpenFile, stat: &Stat) -> Answer<Option<Arc<Record>>> {
+        let contents = file.masker.store.current()?;
+        if stat.nlink == 0 {
+            self.drop_saved();
+        }
+        match self.record.as_ref().filter(|_| stat.nlink == 0) {
+            Some(own) if own.restorable.iter().all(|id| contents.values.contains_key(id)) => Ok(Some(own.clone())),
+            Some(_) => Err(Fault::new(Errno::STALE, "it has lost its name, and its values have been pruned")),
+            None => Ok(contents.record(file.path, stat.id.into())),
+        }
     }
 
-    /// Reads the blocks that hold `range`, and returns its place in `buffer` if they have these hashes.
-    fn verified(
-        &self,
-        file: &OpenFile,
-        hashes: &Hashes,
-        range: Range<u64>,
-        buffer: &mut Vec<u8>,
-    ) -> Io<Option<Range<usize>>> {
-        let end = range.end.min(self.stamp.size);
-        if range.start >= end {
-            return Ok(Some(0..0));
-        }
-        let first = range.start - range.start % BLOCK as u64;
-        let length = (end.next_multiple_of(BLOCK as u64).min(self.stamp.size) - first) as usize;
-        let bytes = room(buffer, length);
-        let same = backing::read_at(file.fd, bytes, first)? == length
-            && hashes.agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(|it| blocks::hash(&file.masker.store, it)));
-        Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
+    /// The offset from which a scan can go on, if the file looks as if it has only been appended to, and otherwise 0.
+    fn resume_offset(&self, file: &OpenFile, stat: &Stat, wanted: &Range<u64>) -> Io<u64> {
+        let (Some(bytes), Some(resume)) = (self.checked_bytes(file), &self.resume) else { return Ok(0) };
+        let appended = self.follows_rules(file)
+            && stat.size >= bytes.size.max(resume.0)
+            && (wanted.is_empty() || wanted.start >= resume.0)
+            && bytes.read(bytes.size.saturating_sub(BLOCK as u64)..bytes.size, &mut Vec::new())?.is_some();
+        Ok(if appended { resume.0 } else { 0 })
     }
 
     /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.
@@ -292,14 +326,12 @@ impl FileMask {
         if !self.follows_rules(file) || (range.end > self.stamp.size && self.checked.hashes().is_some()) {
             self.refresh(file, &file.stat()?)?;
         }
-        let found = match &self.checked {
-            Checked::Scanned(hashes) | Checked::Written(hashes) => {
-                self.verified(file, hashes, range.clone(), buffer)?
-            }
-            Checked::Exempt => {
+        let found = match (self.checked_bytes(file), &self.checked) {
+            (Some(bytes), _) => bytes.read(range.clone(), buffer)?,
+            (None, Checked::Exempt) => {
                 Some(0..backing::read_at(file.fd, room(buffer, (range.end - range.start) as usize), range.start)?)
             }
-            Checked::No => None,
+            (None, _) => None,
         };
         let place = match found {
             Some(place) => place,
@@ -311,12 +343,4 @@ impl FileMask {
         overlay(&self.spans, range.start, &mut buffer[place.clone()]);
         Ok(place)
     }
-}
-
-/// The first `length` bytes of a buffer that is reused, and so never shrinks.
-fn room(buffer: &mut Vec<u8>, length: usize) -> &mut [u8] {
-    if buffer.len() < length {
-        buffer.resize(length, 0);
-    }
-    &mut buffer[..length]
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::known::KnownValues;
 use super::protected::Protected;
@@ -14,7 +14,10 @@ use crate::detect::Engine;
 use crate::error::Result;
 use crate::project::Project;
 use crate::role::Role;
-use crate::store::{Store, Value};
+use crate::store::{Store, Value, ValueId};
+
+/// Values in the order in which they were found, and their ids.
+type History = (Vec<Arc<Value>>, FxHashSet<ValueId>);
 
 pub(crate) struct Masker {
     pub project: Project,
@@ -26,8 +29,9 @@ pub(crate) struct Masker {
     /// Whether env files keep their names and harmless values.
     pub env_keys: bool,
     pub(super) role: Role,
-    /// The values that each path has held in git's history. They are stored only once they are written to a file.
-    pub(super) history: RwLock<FxHashMap<PathBuf, Vec<Arc<Value>>>>,
+    /// The values that each path has shown in this session, or has held in git's history. The agent may write their
+    /// placeholders there at any time, but they are stored only once it does.
+    pub(super) history: RwLock<FxHashMap<PathBuf, History>>,
 }
 
 impl Masker {
@@ -73,15 +77,31 @@ impl Masker {
 
     fn fingerprint_with(&self, engine: &Engine) -> u64 {
         let rules = if self.masks { engine.fingerprint() } else { 0 };
-        self.store.hash(&[&self.protected.paths.fingerprint().to_le_bytes(), &rules.to_le_bytes()])
+        self.store.hash(&[
+            &self.protected.paths.fingerprint().to_le_bytes(),
+            &rules.to_le_bytes(),
+            b"bound placeholders",
+        ])
     }
 
     pub(super) fn history_of(&self, path: &Path) -> Vec<Arc<Value>> {
-        self.history.read().get(path).cloned().unwrap_or_default()
+        self.history.read().get(path).map(|(values, _)| values.clone()).unwrap_or_default()
     }
 
-    /// Whether there is any placeholder that would be restored if it were written at `path`.
+    pub(super) fn add_to_history(&self, path: &Path, values: Vec<Arc<Value>>) {
+        if !values.is_empty() {
+            let mut history = self.history.write();
+            let (known, ids) = history.entry(path.to_owned()).or_default();
+            known.extend(values.into_iter().filter(|value| ids.insert(value.id)));
+        }
+    }
+
+    pub(super) fn history_count(&self, path: &Path) -> usize {
+        self.history.read().get(path).map_or(0, |(values, _)| values.len())
+    }
+
+    /// Whether `path` has had masked values, so that the store must hear of each change to it.
     pub fn restores_at(&self, path: &Path) -> bool {
-        self.store.cached().restores_at(path) || self.history.read().contains_key(path)
+        self.store.cached().has_values_at(path) || self.history.read().contains_key(path)
     }
 }

@@ -9,12 +9,14 @@
 //! is written.
 
 mod blocks;
+mod checked;
 mod content;
 mod edit;
 mod file;
 pub(crate) mod given;
 mod known;
 mod masker;
+mod naming;
 mod open_file;
 mod own;
 mod pass;

@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::blocks::BLOCK;
 use super::masker::Masker;
 use crate::backing::{self, Io, Stat};
-use crate::fault::{Answer, Wait};
+use crate::fault::{self, Answer, Wait};
 use crate::store::{Lock, Record};
 
 /// The most that is read in one go for a caller who can wait only briefly.
@@ -42,7 +43,7 @@ impl OpenFile<'_> {
     }
 
     /// What the store said of the file when it was last read.
-    pub(super) fn record(&self, stat: &Stat) -> Option<Record> {
+    pub(super) fn record(&self, stat: &Stat) -> Option<Arc<Record>> {
         self.masker.store.cached().record(self.path, stat.id.into())
     }
 
@@ -59,6 +60,7 @@ impl OpenFile<'_> {
         CHUNK_BUFFER.with_borrow_mut(|buffer| {
             let mut offset = range.start;
             while offset < range.end {
+                fault::check_caller()?;
                 let wanted = (range.end - offset).min(CHUNK as u64) as usize;
                 let count = backing::read_at(self.fd, &mut buffer[..wanted], offset)?;
                 each(offset, &buffer[..count]);

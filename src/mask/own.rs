@@ -8,13 +8,15 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::file::{Checked, FileMask};
 use super::open_file::OpenFile;
 use super::pass::{self, Pass, Scanned};
+use super::saved::Placeholders;
 use super::spans::overlapping;
+use crate::backing::Errno;
 use crate::detect::Span;
 use crate::fault::Answer;
 use crate::role::Role;
 use crate::store::Exact;
 
-/// In a larger file without stored values, the agent's own secrets read back only until the next mount.
+/// In a larger file, the agent's own secrets read back only until the next mount.
 const LARGEST: u64 = 4 << 20;
 
 impl FileMask {
@@ -25,12 +27,12 @@ impl FileMask {
         let Some(engine) = self.engine.clone().filter(|_| self.is_written() && self.describes(&stat)) else {
             return Ok(());
         };
-        if file.masker.role == Role::Task || stat.nlink == 0 || (stat.size > LARGEST && !has_values) {
+        if file.masker.role == Role::Task || stat.nlink == 0 || stat.size > LARGEST {
             return Ok(());
         }
         let mut pass = Pass::new(store, vec![engine.scanner(file.path)], Vec::new());
-        file.each_chunk(0..stat.size, |_, chunk| pass.feed(chunk))?;
-        let Scanned { spans: mut own, blocks, digest } = pass.finish();
+        file.each_chunk(0..stat.size, |offset, chunk| pass.feed(offset, chunk))?;
+        let Scanned { spans: mut own, blocks, digest } = pass.findings();
         if !self.checked.hashes().is_some_and(|hashes| hashes.agree(0, blocks.iter().copied())) {
             // Some of it is another process's, so none of it is taken for the agent's.
             self.doubt();
@@ -46,11 +48,17 @@ impl FileMask {
             return Ok(());
         }
         if let Some(lock) = &lock {
-            self.saved = has_values.then(|| self.save(file, &stat, lock)).transpose()?;
+            self.saved = match has_values.then(|| self.save(file, &stat, lock, Placeholders::Literal)).transpose() {
+                Err(fault) if fault.errno() == Errno::BUSY => {
+                    self.doubt();
+                    return Ok(());
+                }
+                saved => saved?,
+            };
             let masked = self.saved.iter().flat_map(|saved| &saved.placed).map(|(start, value)| (*start, value.id));
             let exact = Exact { digest, masked: masked.collect(), own: own.iter().map(place).collect() };
             store.update(|contents, batch| {
-                let mut record = contents.files.get(&file.path.into()).cloned().unwrap_or_default();
+                let mut record = contents.at(file.path);
                 record.own = own.iter().filter(|it| pass::may_be_own(it)).map(|it| xxh3_64(&it.placeholder)).collect();
                 record.exact = Some(exact);
                 batch.file(contents, file.path.into(), record);

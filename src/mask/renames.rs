@@ -12,15 +12,12 @@ impl Masker {
     pub fn share_restorable(&self, from: &Path, to: &Path) -> Answer<Record> {
         let history = self.history_of(to);
         self.store.update(|contents, batch| {
-            let own = contents.files.get(&from.into()).cloned().unwrap_or_default();
-            let theirs = contents.files.get(&to.into()).cloned().unwrap_or_default();
+            let (own, mut theirs) = (contents.at(from), contents.at(to));
             history.iter().for_each(|value| batch.new_value(contents, value));
-            let offered = store::joined(&history.iter().map(|value| value.id).collect::<Vec<_>>(), &theirs.restorable);
-            let record = Record {
-                restorable: store::joined(&offered, &own.restorable),
-                holder: own.holder.or(absent(theirs.holder)),
-                ..own.clone()
-            };
+            theirs.restorable = store::joined(&Vec::from_iter(history.iter().map(|it| it.id)), &theirs.restorable);
+            theirs.bindings_before = contents.bindings.made_before(to);
+            let mut record = Record { holder: own.holder.or(absent(theirs.holder)), is_draft: true, ..own.clone() };
+            record.inherit(&theirs);
             batch.file(contents, from.into(), record);
             own
         })
@@ -62,9 +59,9 @@ impl Masker {
             return;
         }
         let vacated = self.store.update(|contents, batch| {
-            let left = record.or_else(|| contents.files.get(&path.into()).cloned()).unwrap_or_default();
+            let left = record.unwrap_or_else(|| contents.at(path));
             let holder = absent(left.holder);
-            let kept = if left.restorable.is_empty() { Record::default() } else { Record { holder, ..left } };
+            let kept = if left.outlives_its_file() { Record { holder, ..left } } else { Record::default() };
             batch.file(contents, path.into(), kept);
         });
         // The file has left already, so its request succeeds. The record as it stands masks no less.
@@ -74,13 +71,11 @@ impl Masker {
 
 fn copy(contents: &Contents, batch: &mut Batch, from: &Path, to: &Path) {
     let Some(moving) = contents.files.get(&from.into()) else { return };
-    let staying = contents.files.get(&to.into()).cloned().unwrap_or_default();
-    let restorable = store::joined(&staying.restorable, &moving.restorable);
-    batch.file(
-        contents,
-        to.into(),
-        Record { restorable, holder: moving.holder.or(absent(staying.holder)), ..moving.clone() },
-    );
+    let staying = Record { bindings_before: contents.bindings.made_before(to), ..contents.at(to) };
+    let mut record =
+        Record { holder: moving.holder.or(absent(staying.holder)), is_draft: false, ..Record::clone(moving) };
+    record.inherit(&staying);
+    batch.file(contents, to.into(), record);
 }
 
 /// Keeps the mode of the file that held the values, but not its identity.

@@ -24,5 +24,5 @@ pub(super) fn overlapping(spans: &[Span], range: Range<u64>) -> Range<usize> {
 /// A span for bytes that must be masked although they are not one whole value.
 pub(super) fn filler(range: Range<u64>, rule: Arc<str>) -> Span {
     let placeholder = detect::weak_placeholder((range.end - range.start) as usize, range.start);
-    Span { start: range.start, placeholder, rule, strong: false }
+    Span { start: range.start, placeholder, rule, strong: false, value_hash: 0 }
 }

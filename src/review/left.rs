@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use aho_corasick::AhoCorasick;
 use bstr::ByteSlice;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Decision, Item, Subject, displayed, short_id};
-use crate::backing::{Io, present};
-use crate::detect::Span;
+use crate::backing::{Io, Stat, present};
 use crate::error::{Context, Result};
 use crate::mask::Masker;
 use crate::policy::paths::Cover;
 use crate::secret::Secret;
-use crate::store::{Key, TextId, Value, ValueId};
+use crate::store::{Key, Record, TextId, Value, ValueId};
 use crate::text::{count, shown};
 
 /// The values of a larger file are taken to be still in it.
@@ -51,32 +52,60 @@ fn holdings(masker: &Masker) -> Result<Vec<Holding>> {
     Ok(all.into_values().collect())
 }
 
-/// Each file is read once.
-struct Files<'a, T> {
-    masker: &'a Masker,
-    read: FxHashMap<PathBuf, Io<Option<T>>>,
+/// A file whose last change is this recent could change again with no new time to show it.
+const TIME_GRAIN: Duration = Duration::from_millis(50);
+
+/// The content of the regular file at `path`, if there is one.
+fn content(masker: &Masker, path: &Path) -> Io<Option<(Secret, Stat)>> {
+    let stat = present(masker.tree().stat(path))?.filter(Stat::is_file);
+    stat.map(|stat| Ok((Secret::new(masker.tree().read(path, LIMIT)?), stat))).transpose()
 }
 
-impl<'a, T> Files<'a, T> {
-    fn new(masker: &'a Masker) -> Self {
-        Self { masker, read: FxHashMap::default() }
-    }
-
-    fn get(&mut self, path: &Path, digest: impl FnOnce(&[u8]) -> T) -> &Io<Option<T>> {
-        let tree = self.masker.tree();
-        self.read.entry(path.to_owned()).or_insert_with(|| match present(tree.stat(path))? {
-            Some(stat) if stat.is_file() => Ok(Some(digest(Secret::new(tree.read(path, LIMIT)?).expose()))),
-            _ => Ok(None),
-        })
-    }
+/// The ids of those `values` that occur in any of `texts`.
+fn occurring<'a>(values: &[Arc<Value>], texts: impl IntoIterator<Item = &'a [u8]>) -> FxHashSet<ValueId> {
+    let mut by_secret: FxHashMap<&[u8], Vec<ValueId>> = FxHashMap::default();
+    values.iter().for_each(|value| by_secret.entry(value.secret.expose()).or_default().push(value.id));
+    let Ok(search) = AhoCorasick::new(by_secret.keys()) else { return values.iter().map(|value| value.id).collect() };
+    let mut ids: Vec<Vec<ValueId>> = by_secret.into_values().collect();
+    let found = texts.into_iter().flat_map(|text| search.find_overlapping_iter(text));
+    found.flat_map(|found| std::mem::take(&mut ids[found.pattern()])).collect()
 }
 
-fn bytes_of<'a>(content: &'a [u8], span: &Span) -> &'a [u8] {
-    &content[span.start as usize..span.end() as usize]
+/// The restorable values of `path` that its file does not hold, or `None` if it has no file. The answer is kept in the
+/// store, so that a file is read again only after it has changed.
+fn missing_from(masker: &Masker, path: &Path) -> Io<Option<FxHashSet<ValueId>>> {
+    let Some(stat) = present(masker.tree().stat(path))?.filter(Stat::is_file) else { return Ok(None) };
+    let record = masker.store.cached().at(path);
+    if let Some((_, missing)) = record.missing.filter(|(stamp, _)| *stamp == stat.stamp()) {
+        return Ok(Some(missing.into_iter().collect()));
+    }
+    let settled = jiff::Timestamp::now() - TIME_GRAIN;
+    let Some((content, stat)) = content(masker, path)? else { return Ok(None) };
+    let (content, values) = (content.expose(), masker.store.cached().resolve(&record.restorable));
+    // A weak value may stand in the file by chance, so only a masked occurrence counts.
+    let held = match masker.masks && masker.protected.verdict(path, false).unscanned.is_none() {
+        true => occurring(
+            &values,
+            masker.spans(path, content).iter().map(|it| &content[it.start as usize..it.end() as usize]),
+        ),
+        false => occurring(&values, [content]),
+    };
+    let missing: Vec<ValueId> = record.restorable.into_iter().filter(|id| !held.contains(id)).collect();
+    if i128::from(stat.stamp().ctime) < settled.as_nanosecond() {
+        // If this cannot be stored, the file is simply read again next time.
+        let _ = masker.store.update(|contents, batch| {
+            batch.file(
+                contents,
+                path.into(),
+                Record { missing: Some((stat.stamp(), missing.clone())), ..contents.at(path) },
+            )
+        });
+    }
+    Ok(Some(missing.into_iter().collect()))
 }
 
 pub(super) fn pending(masker: &Masker) -> Result<Vec<Item>> {
-    let mut files = Files::new(masker);
+    let mut files: FxHashMap<PathBuf, Io<Option<FxHashSet<ValueId>>>> = FxHashMap::default();
     let mut by_path: BTreeMap<PathBuf, Vec<Arc<Value>>> = BTreeMap::new();
     for Holding { value, mut paths, .. } in holdings(masker)? {
         // The values in a private copy are the agent's own.
@@ -86,17 +115,10 @@ pub(super) fn pending(masker: &Masker) -> Result<Vec<Item>> {
         paths.sort_by_key(|path| (*path != value.origin, path.clone()));
         let (mut existing, mut found) = (None, false);
         for path in &paths {
-            // A weak value may stand in the file by chance, so only a masked occurrence counts.
-            let masked = |content: &[u8]| match masker.masks
-                && masker.protected.verdict(path, false).unscanned.is_none()
-            {
-                true => masker.spans(path, content).iter().map(|span| Secret::new(bytes_of(content, span))).collect(),
-                false => vec![Secret::new(content)],
-            };
-            match files.get(path, masked) {
+            match files.entry(path.clone()).or_insert_with(|| missing_from(masker, path)) {
                 Ok(None) => {}
-                Ok(Some::<Vec<Secret>>(masked)) => {
-                    found |= masked.iter().any(|span| span.expose().contains_str(value.secret.expose()));
+                Ok(Some(missing)) => {
+                    found |= !missing.contains(&value.id);
                     existing = existing.or(Some(path));
                 }
                 Err(_) => found = true,
@@ -147,9 +169,9 @@ impl Left {
         for value in &values {
             first_stored.entry(value.text).and_modify(|time| *time = value.time.min(*time)).or_insert(value.time);
         }
-        values.sort_by_cached_key(|value| {
-            (first_stored[&value.text], value.text, text_of(masker, value).find(&value.placeholder))
-        });
+        let contents = masker.store.cached();
+        let place = |value: &Value| contents.texts.get(&value.text).and_then(|text| text.find(&value.placeholder));
+        values.sort_by_cached_key(|value| (first_stored[&value.text], value.text, place(value)));
         Self { path, values }
     }
 
@@ -160,7 +182,7 @@ impl Left {
         let stat = present(tree.stat(&self.path)).context(fail)?;
         let mut content = present(tree.read(&self.path, LIMIT)).context(fail)?.unwrap_or_default();
         let contents = masker.store.current().context(fail)?;
-        let record = contents.files.get(&self.path.as_path().into()).cloned().unwrap_or_default();
+        let record = contents.at(&self.path);
         let restorable = contents.resolve(&record.restorable);
         drop(contents);
 
@@ -243,29 +265,26 @@ fn put_back(content: &[u8], value: &Value, masked: &[u8], real: &[u8]) -> Vec<u8
 /// Forgets the values that are still in their files and that the rules mask without the store. Returns how many.
 pub(crate) fn prune_unneeded(masker: &Masker) -> Result<usize> {
     let _lock = masker.store.lock_all_files().context(|| "cannot lock the store")?;
-    let (mut files, rules) = (Files::new(masker), masker.known.engine().with_known(&[]));
-    let mut unneeded = FxHashSet::default();
-    for Holding { value, paths, linked } in holdings(masker)? {
-        let (mut held, mut needed) = (value.quiet, linked);
-        for path in &paths {
-            let views = |content: &[u8]| {
-                let mut masked = content.to_vec();
-                crate::detect::apply(&rules.scan(path, content), &mut masked);
-                (Secret::new(content), Secret::new(masked))
-            };
-            match files.get(path, views) {
-                Ok(None) => {}
-                Ok(Some((real, masked))) => {
-                    held |= real.expose().contains_str(value.secret.expose());
-                    needed |= masked.expose().contains_str(value.secret.expose());
-                }
-                Err(_) => needed = true,
+    let rules = masker.known.engine().with_known(&[]);
+    let holdings = holdings(masker)?;
+    let (mut held, mut needed) = (FxHashSet::default(), FxHashSet::default());
+    for path in holdings.iter().flat_map(|holding| &holding.paths).collect::<FxHashSet<_>>() {
+        let restorable = masker.store.cached().at(path).restorable;
+        let values = masker.store.cached().resolve(&restorable);
+        match content(masker, path) {
+            Ok(None) => {}
+            Ok(Some((real, _))) => {
+                let mut masked = real.expose().to_vec();
+                crate::detect::apply(&rules.scan(path, real.expose()), &mut masked);
+                held.extend(occurring(&values, [real.expose()]));
+                needed.extend(occurring(&values, [Secret::new(masked).expose()]));
             }
-        }
-        if held && !needed {
-            unneeded.insert(value.id);
+            Err(_) => needed.extend(restorable),
         }
     }
+    let is_unneeded =
+        |it: &&Holding| (it.value.quiet || held.contains(&it.value.id)) && !it.linked && !needed.contains(&it.value.id);
+    let unneeded: FxHashSet<ValueId> = holdings.iter().filter(is_unneeded).map(|holding| holding.value.id).collect();
     masker.store.forget(&unneeded).context(|| "cannot write to the store")?;
     Ok(unneeded.len())
 }

@@ -1,13 +1,15 @@
 //! What the store holds, as it is written in its journal.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::backing::FileId;
+use crate::backing::{FileId, Stamp};
 use crate::secret::Secret;
 
 pub(super) const VERSION: u32 = 1;
@@ -37,7 +39,50 @@ pub(super) enum Line {
         at: Key,
         record: Record,
     },
+    /// A write to a file is about to begin.
+    Write {
+        at: Key,
+        write: Write,
+    },
+    /// That write is over.
+    Wrote(Key),
     Known(#[serde(with = "secret")] Secret),
+    Bound(Binding),
+}
+
+/// A weak placeholder that has been shown, and the value that it stands for.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Binding {
+    /// A hash of the path at which it was shown.
+    pub(super) path: u64,
+    /// A keyed hash of that path and the value.
+    pub(super) value: u64,
+    #[serde(with = "hex")]
+    pub(super) placeholder: Vec<u8>,
+}
+
+/// What a write changes in its file's [`Record`].
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Write {
+    /// The values that are new to the record.
+    pub restorable: Vec<ValueId>,
+    pub torn: Vec<(u64, ValueId)>,
+    pub occurrences: Replacement,
+    pub bindings_before: usize,
+}
+
+/// A change to a list of occurrences.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replacement {
+    pub replaced: Range<usize>,
+    pub with: Vec<OccurrenceHash>,
+}
+
+impl Replacement {
+    pub(super) fn apply(self, list: &mut Vec<OccurrenceHash>) {
+        let end = self.replaced.end.min(list.len());
+        list.splice(self.replaced.start.min(end)..end, self.with);
+    }
 }
 
 /// A keyed hash of a value, its placeholder and the path that it came from.
@@ -104,9 +149,10 @@ impl From<&Path> for Key {
     }
 }
 
-/// An occurrence of a guessable value: a keyed hash of it with the bytes around it, and whether it is masked.
+/// An occurrence of a guessable value: a keyed hash of it with the bytes around it, whether it is masked, and which
+/// stored value lends it its placeholder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct OccurrenceHash(pub u64, pub bool);
+pub(crate) struct OccurrenceHash(pub u64, pub bool, #[serde(default)] pub Option<ValueId>);
 
 /// What is known of one file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -117,15 +163,35 @@ pub(crate) struct Record {
     pub restorable: Vec<ValueId>,
     /// The file that last held these values, and its mode.
     pub holder: Option<(Inode, u32)>,
-    /// The occurrences of guessable values, in file order. There is one list, except while a write is under way: then
-    /// there are the lists before and after it.
+    /// The occurrences of guessable values, in file order. Where there are several lists, the file may match any of them.
     #[serde(rename = "marks")]
     pub occurrences: Vec<Vec<OccurrenceHash>>,
+    /// What a write that is under way does to the first of those lists.
+    pub coming: Option<Replacement>,
     /// Offsets and values that a write under way could leave in part.
     pub torn: Vec<(u64, ValueId)>,
     /// Hashes of the placeholders of strong values that the agent wrote itself.
     pub own: Vec<u64>,
     pub exact: Option<Exact>,
+    /// Hashes of the places where a placeholder is restored although it usually would not be, or the other way round.
+    pub exceptions: BTreeSet<u64>,
+    /// The file is about to replace another, so the placeholders in it are to be restored, and are no exceptions.
+    pub is_draft: bool,
+    /// How many bindings the store had when the agent last changed this path, or 0 if it had none for the path.
+    pub bindings_before: usize,
+    /// The restorable values that were not in the file when it had this size and these times.
+    pub missing: Option<(Stamp, Vec<ValueId>)>,
+}
+
+impl Record {
+    /// Each list of occurrences that the file may match.
+    pub fn possible_occurrences(&self) -> impl Iterator<Item = Vec<OccurrenceHash>> {
+        let after_write = self.coming.clone().zip(self.occurrences.first().cloned()).map(|(change, mut list)| {
+            change.apply(&mut list);
+            list
+        });
+        self.occurrences.iter().cloned().chain(after_write)
+    }
 }
 
 /// The view of one exact content, as the agent left it.

@@ -3,15 +3,16 @@
 //! Every session of a project shares it. Each keeps the [`Contents`] in memory, and catches up with the lines that others
 //! have appended to the journal.
 
+mod bindings;
+mod contents;
 mod format;
 mod journal;
 mod lock;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::backing::{self, Errno, Io};
 use crate::error::{Error, ErrorKind, Result};
@@ -19,8 +20,11 @@ use crate::fault::{Answer, Fault, Wait};
 use crate::secret::Secret;
 use crate::state::State;
 use crate::text::shown;
+pub(crate) use contents::{Batch, Contents, Revision, joined};
 use format::Line;
-pub(crate) use format::{Exact, Inode, Key, OccurrenceHash, Record, TextId, Value, ValueId};
+pub(crate) use format::{
+    Binding, Exact, Inode, Key, OccurrenceHash, Record, Replacement, TextId, Value, ValueId, Write,
+};
 use journal::{Journal, Unreadable};
 pub(crate) use lock::{Lock, bytes as byte_lock};
 
@@ -28,109 +32,6 @@ pub(crate) use lock::{Lock, bytes as byte_lock};
 const SLACK: u64 = 1 << 20;
 
 const EDIT_LOCK: &str = "edit-lock";
-
-/// Everything in the store.
-#[derive(Default)]
-pub(crate) struct Contents {
-    key: [u8; 32],
-    pub values: FxHashMap<ValueId, Arc<Value>>,
-    pub texts: FxHashMap<TextId, Vec<u8>>,
-    pub files: FxHashMap<Key, Record>,
-    /// For each holder, the record that named it last.
-    holders: FxHashMap<Inode, Key>,
-    pub known: Vec<Secret>,
-}
-
-impl Contents {
-    fn apply(&mut self, line: Line) {
-        match line {
-            Line::Store { key, .. } => *self = Self { key: *blake3::hash(key.expose()).as_bytes(), ..Self::default() },
-            Line::Value(value) => drop(self.values.insert(value.id, value)),
-            Line::Text { id, bytes } => drop(self.texts.insert(id, bytes)),
-            Line::File { at, record } if record == Record::default() => drop(self.files.remove(&at)),
-            Line::File { at, record } => {
-                if let Some((inode, _)) = record.holder {
-                    self.holders.insert(inode, at.clone());
-                }
-                self.files.insert(at, record);
-            }
-            Line::Known(secret) => self.known.push(secret),
-        }
-    }
-
-    /// The record of the file `inode` at `path`, with the restorable values of every name that it is known by.
-    pub fn record(&self, path: &Path, inode: Inode) -> Option<Record> {
-        if self.files.is_empty() {
-            return None;
-        }
-        let as_holder = self.holders.get(&inode).and_then(|key| self.files.get(key));
-        let as_holder = as_holder.filter(|record| record.holder.is_some_and(|(holder, _)| holder == inode));
-        let mut records =
-            [as_holder, self.files.get(&Key::Inode(inode)), self.files.get(&path.into())].into_iter().flatten();
-        let mut merged = records.next()?.clone();
-        for other in records {
-            merged.restorable = joined(&other.restorable, &merged.restorable);
-        }
-        Some(merged)
-    }
-
-    pub fn restores_at(&self, path: &Path) -> bool {
-        !self.values.is_empty() && self.files.get(&path.into()).is_some_and(|record| !record.restorable.is_empty())
-    }
-
-    pub fn resolve(&self, ids: &[ValueId]) -> Vec<Arc<Value>> {
-        ids.iter().filter_map(|id| self.values.get(id).cloned()).collect()
-    }
-}
-
-/// Both lists without repeats, in an order in which `later` wins.
-pub(crate) fn joined(earlier: &[ValueId], later: &[ValueId]) -> Vec<ValueId> {
-    let mut seen = FxHashSet::default();
-    let mut all: Vec<ValueId> = earlier.iter().chain(later).rev().copied().filter(|&id| seen.insert(id)).collect();
-    all.reverse();
-    all
-}
-
-/// Changes that are stored together.
-#[derive(Default)]
-pub(crate) struct Batch {
-    lines: Vec<Line>,
-    durable: bool,
-}
-
-impl Batch {
-    pub fn value(&mut self, value: Arc<Value>) {
-        self.lines.push(Line::Value(value));
-        self.durable = true;
-    }
-
-    /// Adds a value unless the store has it.
-    pub fn new_value(&mut self, contents: &Contents, value: &Arc<Value>) {
-        if !contents.values.contains_key(&value.id) {
-            self.value(value.clone());
-        }
-    }
-
-    pub fn text(&mut self, id: TextId, bytes: Vec<u8>) {
-        self.lines.push(Line::Text { id, bytes });
-    }
-
-    pub fn known(&mut self, secret: Secret) {
-        self.lines.push(Line::Known(secret));
-        self.durable = true;
-    }
-
-    /// Sets a file's record. Its restorable values reach the disk before the change that needs them. If the rest is
-    /// lost in a power cut, more is masked and nothing else happens.
-    pub fn file(&mut self, contents: &Contents, at: Key, record: Record) {
-        let empty = Record::default();
-        let old = contents.files.get(&at).unwrap_or(&empty);
-        if *old != record {
-            self.durable |= !record.restorable.is_empty() && old.restorable != record.restorable;
-            self.lines.push(Line::File { at, record });
-        }
-    }
-}
 
 struct Inner {
     journal: Journal,
@@ -155,7 +56,7 @@ impl Inner {
     fn rewrite(&mut self, lock: &Lock, forget: &FxHashSet<ValueId>) -> Result<(), Unreadable> {
         let contents = &self.contents;
         let mut files: Vec<(Key, Record)> =
-            contents.files.iter().map(|(at, record)| (at.clone(), record.clone())).collect();
+            contents.files.iter().map(|(at, record)| (at.clone(), Record::clone(record))).collect();
         // The record that named a holder last must still be the last.
         files.sort_by_key(|(at, record)| {
             record.holder.is_some_and(|(inode, _)| contents.holders.get(&inode) == Some(at))
@@ -164,7 +65,7 @@ impl Inner {
             record.restorable.retain(|id| !forget.contains(id));
         }
         files.retain(|(_, record)| {
-            !record.restorable.is_empty() || record.exact.as_ref().is_some_and(|exact| !exact.own.is_empty())
+            record.outlives_its_file() || record.exact.as_ref().is_some_and(|exact| !exact.own.is_empty())
         });
         let used: FxHashSet<ValueId> = files.iter().flat_map(|(_, record)| record.restorable.iter().copied()).collect();
         let values = contents.resolve(&Vec::from_iter(used));
@@ -177,6 +78,7 @@ impl Inner {
         lines.extend(values.into_iter().map(Line::Value));
         lines.extend(files.into_iter().map(|(at, record)| Line::File { at, record }));
         lines.extend(contents.known.iter().cloned().map(Line::Known));
+        lines.extend(contents.bindings.all.iter().cloned().map(Line::Bound));
         self.journal.rewrite(lock, &lines)?;
         self.catch_up(lock)
     }
@@ -248,6 +150,11 @@ impl Store {
 
     /// Stores the changes that `change` makes in view of the current contents.
     pub fn update<T>(&self, change: impl FnOnce(&Contents, &mut Batch) -> T) -> Answer<T> {
+        Ok(self.revise(change)?.0)
+    }
+
+    /// As [`Self::update`], and also returns the store's revision with those changes in it.
+    pub fn revise<T>(&self, change: impl FnOnce(&Contents, &mut Batch) -> T) -> Answer<(T, Revision)> {
         let mut inner = self.inner.lock();
         let lock = self.locked(&mut inner)?;
         let mut batch = Batch::default();
@@ -261,7 +168,7 @@ impl Store {
                 inner.rewritten_size = inner.journal.length; // A full disk: the longer journal is as good.
             }
         }
-        Ok(result)
+        Ok((result, inner.contents.revision))
     }
 
     /// Removes values from the disk.

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
@@ -25,6 +26,9 @@ use crate::policy::paths::Verdict;
 /// The largest file that is sent with its first open: what the kernel would read ahead.
 const SENT_AHEAD: u64 = 128 << 10;
 
+/// How long a read waits for a file that another process has just cut short to be written again.
+const REWRITE: Duration = Duration::from_millis(20);
+
 /// What a change to a file's content does to its set-user-id and set-group-id bits.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum SetIds {
@@ -37,6 +41,8 @@ pub(crate) struct Opened {
     pub handle: HandleId,
     /// The kernel's cached pages of this file are still right.
     pub keep_pages: bool,
+    /// Another process has written to the file before, so reads should go past the cache; see [`View::read_for_cache`].
+    pub is_changing: bool,
 }
 
 #[derive(Clone)]
@@ -55,6 +61,8 @@ pub(super) struct Handle {
     opener: Caller,
     /// Whether the audit log has heard that this handle reads a protected file.
     logged: AtomicBool,
+    /// Whether a read has been failed so that the kernel makes it again.
+    retried: AtomicBool,
     writable: bool,
 }
 
@@ -107,13 +115,17 @@ impl View {
                 let body = Body::Initial(self.initial_content(path)?.into());
                 request.record(Action::Emptied, path, entry.verdict.pattern());
                 self.drop_attrs(id);
-                return Ok(Opened { handle: self.add_handle(caller, id, path, body, flags, true)?, keep_pages: false });
+                return Ok(Opened {
+                    handle: self.add_handle(caller, id, path, body, flags, true)?,
+                    keep_pages: false,
+                    is_changing: false,
+                });
             }
         }
         let (path, layer, file, stat) = self.open_node(id, real_access(flags))?;
         if self.is_displaced(id, &stat)? && content.turned_away.swap(caller.pid, Ordering::Relaxed) != caller.pid {
             // The kernel looks the name up again. A caller who comes back means this very file, through /proc.
-            return Err(Fault::new(Errno::STALE, "another process has just replaced it"));
+            return Err(self.nodes.lock().lost_race());
         }
         drop(claim);
         let verdict = self.verdict_now(&path, layer, &stat)?;
@@ -134,6 +146,7 @@ impl View {
             self.apply_set_ids(id, &file, &mut mask, set_ids)?;
         }
         let keep_pages = !mask.take_stale_pages() && layer != Layer::Private;
+        let is_changing = content.changed_outside.load(Ordering::Relaxed);
         drop(mask);
         if self.nodes.lock().get(id)?.size_and_time != size_and_time(&stat) {
             // The change raised no event, or its event has not been acted on yet.
@@ -148,6 +161,7 @@ impl View {
         Ok(Opened {
             handle: self.add_handle(caller, id, &path, Body::File(Arc::new(file), stat), flags, logged)?,
             keep_pages,
+            is_changing,
         })
     }
 
@@ -175,7 +189,7 @@ impl View {
     /// Whether another process has taken the node's last name away, which the kernel may not have heard yet.
     fn is_displaced(&self, id: NodeId, stat: &Stat) -> Answer<bool> {
         let nodes = self.nodes.lock();
-        Ok(nodes.get(id)?.remains().is_none() && (stat.nlink == 0 || nodes.parent(id).is_none()))
+        Ok(nodes.remains(id).is_none() && (stat.nlink == 0 || nodes.parent(id).is_none()))
     }
 
     pub(super) fn open_node(&self, id: NodeId, access: OFlags) -> Answer<(PathBuf, Layer, File, Stat)> {
@@ -207,8 +221,17 @@ impl View {
         let (content, path, writable) =
             (self.content(node)?, path.to_owned(), is_writing(flags) || flags.contains(OFlags::CREATE));
         content.opened.store(true, Ordering::Release);
-        let handle =
-            Handle { node, path, body: Mutex::new(body), content, opener: *caller, logged: logged.into(), writable };
+        let handle = Handle {
+            node,
+            path,
+            body: Mutex::new(body),
+            content,
+            opener: *caller,
+            logged: logged.into(),
+            retried: false.into(),
+            writable,
+        };
+        self.nodes.lock().get_mut(node)?.handles += 1;
         let id = HandleId(self.next_handle.fetch_add(1, Ordering::Relaxed));
         self.handles.lock().insert(id, Arc::new(handle));
         Ok(id)
@@ -220,6 +243,9 @@ impl View {
 
     pub fn release(&self, id: HandleId) {
         let Some(handle) = self.handles.lock().remove(&id) else { return };
+        if let Ok(node) = self.nodes.lock().get_mut(handle.node) {
+            node.handles = node.handles.saturating_sub(1);
+        }
         self.locks.release(id);
         if handle.writable {
             self.note_written(handle.node);
@@ -298,6 +324,39 @@ impl View {
         })
     }
 
+    /// As [`Self::read`], for pages of the kernel's cache.
+    ///
+    /// If another process has just cut the file short, the kernel pads the page with zeros. It takes the short answer for
+    /// the file's new size only if no notice has come since it asked, and otherwise serves those zeros. So such a read
+    /// waits for the file to be written again, or else fails once, on which the kernel asks anew.
+    pub fn read_for_cache(
+        &self,
+        caller: &Caller,
+        id: HandleId,
+        range: Range<u64>,
+        buffer: &mut Vec<u8>,
+    ) -> Answer<Range<usize>> {
+        let (handle, began) = (self.handle(id)?, Instant::now());
+        loop {
+            let place = self.read(caller, id, range.clone(), buffer)?;
+            let Body::File(file, opened_as) = handle.body.lock().clone() else { return Ok(place) };
+            let is_cut = range.start + (place.len() as u64) < opened_as.size.min(range.end)
+                && !handle.retried.load(Ordering::Relaxed)
+                && !handle.content.lock(caller.wait)?.is_written();
+            let told = || self.nodes.lock().get(handle.node).map(|node| node.size_and_time);
+            if !is_cut || told()? == size_and_time(&Stat { size: range.start + place.len() as u64, ..Stat::of(&file)? })
+            {
+                return Ok(place);
+            }
+            caller.wait.allow_slow_work()?;
+            if began.elapsed() > REWRITE {
+                handle.retried.store(true, Ordering::Relaxed);
+                return Err(Fault::new(Errno::IO, "another process has cut it short; the kernel will ask again"));
+            }
+            std::thread::sleep(REWRITE / 20);
+        }
+    }
+
     /// Writes at `offset`. With `O_APPEND` in `flags`, writes at the real end, which another process may have moved.
     pub fn write(
         &self,
@@ -310,7 +369,10 @@ impl View {
         let (request, handle) = (self.request(caller, "write"), self.handle(handle)?);
         let (at, count) = self.change_file(request, &handle, |mask, open, allowed| {
             self.apply_set_ids(handle.node, open.fd, mask, set_ids)?;
-            let written = mask.edit(open, allowed)?.write((!flags.contains(OFlags::APPEND)).then_some(offset), data);
+            let written = match flags.contains(OFlags::APPEND) {
+                true => mask.append(open, allowed, data),
+                false => mask.edit(open, allowed)?.write(Some(offset), data),
+            };
             written.map_err(|fault| match fault.errno() {
                 Errno::PERM => request.refuse(open.path, LINKED, Errno::PERM),
                 _ => fault,

@@ -191,7 +191,7 @@ impl View {
             flags | OFlags::CREATE,
             layer == Layer::Private,
         )?;
-        Ok((attr, Opened { handle, keep_pages: true }))
+        Ok((attr, Opened { handle, keep_pages: true, is_changing: false }))
     }
 
     pub fn link(&self, caller: &Caller, id: NodeId, parent: NodeId, name: &OsStr) -> Answer<Attr> {

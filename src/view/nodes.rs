@@ -1,19 +1,22 @@
 //! The files that the kernel knows, and the names by which it knows them.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use rustix::fs::FileType;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::ids::{NodeId, ROOT};
 use crate::backing::{Errno, FileId, Stat};
-use crate::fault::{Answer, BRIEF, Fault, Wait};
+use crate::fault::{Answer, BRIEF, CALLER_CHECK, Fault, Wait, check_caller};
 use crate::mask::FileMask;
 
 /// Node ids are the real inode numbers, so that tools see what they see outside. These bits mark the others.
@@ -22,6 +25,14 @@ const PRIVATE: u64 = 3 << 61;
 
 /// The most descriptors that are held for unlinked files.
 const MAX_REMAINS: usize = 128;
+
+/// The most descriptors that are held for files which the kernel has just looked up, and for how long after a race with
+/// another process lookups get one.
+const MAX_HELD: usize = 64;
+const HELD_AFTER_RACE: Duration = Duration::from_secs(1);
+
+/// Twice the longest step of the kernel's clock for file times, in nanoseconds.
+const CLOCK_TICK: i128 = 20_000_000;
 
 /// Outside moves can leave the table with a cycle for a moment.
 const MAX_DEPTH: usize = 1 << 14;
@@ -42,6 +53,8 @@ pub(super) struct Content {
     pub mask: Mutex<FileMask>,
     /// Set, with no lock, when another process has written to the file.
     pub doubted: AtomicBool,
+    /// As `doubted`, but it is never cleared.
+    pub changed_outside: AtomicBool,
     /// Set before the first handle is given out. Until then the kernel has no page of the file, and waits for none.
     pub opened: AtomicBool,
     /// The last caller who was sent to look this file's name up again.
@@ -50,11 +63,14 @@ pub(super) struct Content {
 
 impl Content {
     pub fn lock(&self, wait: Wait) -> Answer<MutexGuard<'_, FileMask>> {
-        let mut mask = match wait {
-            Wait::Briefly => self.mask.try_lock_for(BRIEF).ok_or(Fault::WouldBlock)?,
-            Wait::AsNeeded => self.mask.lock(),
+        let mut mask = loop {
+            match self.mask.try_lock_for(if wait == Wait::Briefly { BRIEF } else { CALLER_CHECK }) {
+                Some(mask) => break mask,
+                None => wait.allow_slow_work().and_then(|()| check_caller())?,
+            }
         };
         if self.doubted.swap(false, Ordering::AcqRel) {
+            self.changed_outside.store(true, Ordering::Relaxed);
             mask.doubt();
         }
         Ok(mask)
@@ -87,6 +103,11 @@ pub(super) struct Node {
     /// A hash of the size and time that the kernel was last told.
     pub size_and_time: u32,
     pub content: Option<Arc<Content>>,
+    /// How many handles have it open.
+    pub handles: u32,
+    /// It was last seen so soon after its birth that a later file could have the same birth time.
+    is_newborn: bool,
+    removed_inside: bool,
     lookups: u64,
     link: Option<Link>,
     rare: Option<Box<Rare>>,
@@ -102,6 +123,9 @@ impl Node {
             generation,
             size_and_time: 0,
             content: None,
+            handles: 0,
+            is_newborn: false,
+            removed_inside: false,
             lookups: 0,
             link: None,
             rare: None,
@@ -112,7 +136,7 @@ impl Node {
         self.link.iter().chain(self.rare.iter().flat_map(|rare| &rare.links))
     }
 
-    pub fn remains(&self) -> Option<Arc<Remains>> {
+    fn remains(&self) -> Option<Arc<Remains>> {
         self.rare.as_ref()?.remains.clone()
     }
 
@@ -128,9 +152,14 @@ pub(super) struct Nodes {
     names: FxHashMap<u64, NodeId>,
     hasher: RandomState,
     root: FileId,
+    /// The ids of files whose inode numbers the kernel still knows as those of earlier files.
+    spare_ids: FxHashMap<(u64, u64), NodeId>,
     next_private: u64,
     next_generation: u32,
     remains: usize,
+    /// When a request last found that another process had replaced its file.
+    last_race: Option<Instant>,
+    held: VecDeque<(NodeId, Arc<Remains>)>,
 }
 
 impl Nodes {
@@ -141,9 +170,12 @@ impl Nodes {
             names: FxHashMap::default(),
             hasher: RandomState::new(),
             root: root.id,
+            spare_ids: FxHashMap::default(),
             next_private: PRIVATE,
             next_generation: 0,
             remains: 0,
+            last_race: None,
+            held: VecDeque::new(),
         }
     }
 
@@ -157,11 +189,45 @@ impl Nodes {
 
     /// The id that the file has, or would have, outside the private layer.
     pub fn id_of(&self, file: FileId) -> NodeId {
-        match file {
+        match self.spare_ids.get(&(file.dev, file.ino)) {
+            Some(spare) => *spare,
             _ if (file.dev, file.ino) == (self.root.dev, self.root.ino) => ROOT,
             _ if file.dev == self.root.dev && (2..PRIVATE).contains(&file.ino) => NodeId(file.ino),
-            _ => NodeId(OTHER_DEVICE | xxhash_rust::xxh3::xxh3_64_with_seed(&file.ino.to_le_bytes(), file.dev)),
+            _ => NodeId(OTHER_DEVICE | xxh3_64_with_seed(&file.ino.to_le_bytes(), file.dev)),
         }
+    }
+
+    /// Returns the fault for a request whose file another process has replaced. The kernel then looks the name up again,
+    /// but only once, so for a while each lookup keeps hold of the file that it finds.
+    pub fn lost_race(&mut self) -> Fault {
+        self.last_race = Some(Instant::now());
+        Fault::new(Errno::STALE, "another process has removed or replaced it")
+    }
+
+    /// Whether lookups must hold their files. Once they need not, those that are held are let go.
+    pub fn is_racing(&mut self) -> bool {
+        if self.last_race.take_if(|race| race.elapsed() > HELD_AFTER_RACE).is_some() {
+            self.held.clear();
+        }
+        self.last_race.is_some()
+    }
+
+    /// A held file opens even after it has lost its name. So the kernel must not cache that name, or it would go on
+    /// opening the old file.
+    pub fn is_held(&self, id: NodeId) -> bool {
+        self.held.iter().any(|(other, _)| *other == id)
+    }
+
+    pub fn hold(&mut self, id: NodeId, file: Remains) {
+        self.held.retain(|(other, _)| *other != id);
+        self.held.truncate(MAX_HELD - 1);
+        self.held.push_front((id, file.into()));
+    }
+
+    /// A descriptor of the node's file, for when no name leads to it.
+    pub fn remains(&self, id: NodeId) -> Option<Arc<Remains>> {
+        let held = || self.held.iter().find(|(other, _)| *other == id).map(|(_, file)| file.clone());
+        self.nodes.get(&id)?.remains().or_else(held)
     }
 
     pub fn child(&self, parent: NodeId, name: &OsStr) -> Option<NodeId> {
@@ -182,37 +248,55 @@ impl Nodes {
         own && self.parent(id).and_then(|parent| self.nodes.get(&parent)).is_none_or(|parent| parent.watched)
     }
 
+    fn unused_id(&mut self) -> NodeId {
+        self.next_private += 1;
+        NodeId(self.next_private)
+    }
+
+    /// Whether `stat` is the node's file, and not a later one with the same inode number. `same_name` tells whether it
+    /// was found under a name that the node has.
+    pub fn is_same_file(&self, id: NodeId, stat: &Stat, same_name: bool) -> bool {
+        let Some(node) = self.nodes.get(&id).filter(|node| node.is(stat)) else { return false };
+        let keeps_its_number = node.handles > 0 || self.remains(id).is_some();
+        keeps_its_number
+            || match (node.file.born, same_name) {
+                (born, _) if born != stat.id.born => same_name && stat.is_dir(),
+                (_, true) => true,
+                (0, false) => node.link.is_some(),
+                (_, false) => !node.is_newborn || stat.nlink > 1,
+            }
+    }
+
     /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`.
     pub fn intern(&mut self, parent: NodeId, name: &OsStr, stat: &Stat, layer: Layer) -> NodeId {
         let named = self.child(parent, name);
-        let id = match layer {
-            Layer::Private => {
-                named.filter(|id| self.nodes.get(id).is_some_and(|node| node.layer == layer)).unwrap_or_else(|| {
-                    self.next_private += 1;
-                    NodeId(self.next_private)
-                })
-            }
+        let is_private = |id: &NodeId| self.nodes.get(id).is_some_and(|node| node.layer == Layer::Private);
+        let mut id = match (layer, named.filter(is_private)) {
+            (Layer::Private, Some(id)) => id,
+            (Layer::Private, None) => self.unused_id(),
             _ => self.id_of(stat.id),
         };
-        let is_other_file = |node: &Node| {
-            let in_use =
-                node.content.as_ref().is_some_and(|content| Arc::strong_count(content) > 1) || node.remains().is_some();
-            let same_dir = stat.is_dir() && named == Some(id);
-            let reborn = node.file.born != stat.id.born && !same_dir;
-            !node.is(stat) || (!in_use && (reborn || (node.link.is_none() && stat.id.born == 0)))
-        };
-        let reused =
-            layer != Layer::Private && id != ROOT && self.nodes.get(&id).is_some_and(|node| is_other_file(node));
+        let is_known = layer != Layer::Private && id != ROOT && self.nodes.contains_key(&id);
+        let mut reused = is_known && !self.is_same_file(id, stat, named == Some(id));
+        // A new generation makes the kernel fail every call on the old file with EIO. That is harmless if the file was
+        // removed through the view. If it was removed outside, a process may be about to open it.
+        if reused && !self.nodes[&id].removed_inside {
+            self.detach_all(id);
+            (id, reused) = (self.unused_id(), false);
+            self.spare_ids.insert((stat.id.dev, stat.id.ino), id);
+        }
         if reused || !self.nodes.contains_key(&id) {
             // The kernel counts references by id alone, and tells the files apart by their generations.
-            let lookups = self.remove(id).map_or(0, |old| old.lookups);
+            let lookups = self.nodes.get(&id).map_or(0, |old| old.lookups);
+            self.clear(id);
             self.next_generation = self.next_generation.wrapping_add(1);
             self.nodes.insert(id, Box::new(Node { lookups, ..Node::new(stat, layer, self.next_generation) }));
         }
         if let Some(node) = self.nodes.get_mut(&id) {
             node.lookups += 1;
             if layer != Layer::Private {
-                node.file = stat.id;
+                (node.file, node.is_newborn) =
+                    (stat.id, jiff::Timestamp::now().as_nanosecond() - i128::from(stat.id.born) < CLOCK_TICK);
             }
         }
         if reused || named != Some(id) {
@@ -257,6 +341,7 @@ impl Nodes {
     /// Keeps a file reachable until the kernel forgets it, as a file that is open or a current directory must be.
     pub fn keep(&mut self, id: NodeId, remains: Remains) {
         let always = remains.path.is_none();
+        self.nodes.entry(id).and_modify(|node| node.removed_inside = true);
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| always || self.remains < MAX_REMAINS)
             && node.rare.get_or_insert_default().remains.replace(Arc::new(remains)).is_none()
         {
@@ -268,11 +353,19 @@ impl Nodes {
     pub fn forget(&mut self, id: NodeId, count: u64) -> Option<Box<Node>> {
         let node = self.nodes.get_mut(&id)?;
         node.lookups = node.lookups.saturating_sub(count);
-        if node.lookups == 0 && id != ROOT { self.remove(id) } else { None }
+        if node.lookups > 0 || id == ROOT {
+            return None;
+        }
+        let file = (node.file.dev, node.file.ino);
+        if self.spare_ids.get(&file) == Some(&id) {
+            self.spare_ids.remove(&file);
+        }
+        self.clear(id)
     }
 
-    fn remove(&mut self, id: NodeId) -> Option<Box<Node>> {
+    fn clear(&mut self, id: NodeId) -> Option<Box<Node>> {
         self.detach_all(id);
+        self.held.retain(|(other, _)| *other != id);
         let node = self.nodes.remove(&id)?;
         self.remains -= usize::from(node.remains().is_some());
         Some(node)

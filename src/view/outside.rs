@@ -218,9 +218,7 @@ impl View {
             {
                 content.doubted.store(true, Ordering::Release);
             }
-            if let Some(dir) =
-                dir.filter(|_| named != current && nodes.get(id).is_ok_and(|node| node.file == entry.stat.id))
-            {
+            if let Some(dir) = dir.filter(|_| named != current && nodes.is_same_file(id, &entry.stat, false)) {
                 nodes.link(id, dir, name, !entry.stat.is_dir() && entry.stat.nlink > 1);
             }
             self.notify(if change.written() || renamed { Notice::Content(id) } else { Notice::Attrs(id) });

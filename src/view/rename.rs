@@ -266,7 +266,7 @@ impl View {
         mask.save_values(&open)?;
         aftermath.records.push((from.to_owned(), self.masker.share_restorable(from, to)?));
         let allowed = request.may_change(from, entry.layer, &entry.verdict, Errno::PERM)?;
-        mask.edit(&open, &allowed)?.restore_literal_placeholders()
+        mask.restore_literal_placeholders(&open, &allowed)
     }
 
     fn after_move(
@@ -303,7 +303,7 @@ impl View {
                 // The agent could read all of it where it was.
                 let open = self.open_file(request.caller, &path, entry.layer, &entry.verdict, &file);
                 let allowed = request.may_change(&path, entry.layer, &entry.verdict, Errno::PERM)?;
-                FileMask::created(&open, &open.stat()?)?.edit(&open, &allowed)?.restore_literal_placeholders()?;
+                FileMask::created(&open, &open.stat()?)?.restore_literal_placeholders(&open, &allowed)?;
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use super::View;
 use super::cache::{UNWATCHED_TTL, WATCHED_TTL};
 use super::claims::{Claim, Purpose};
 use super::ids::NodeId;
-use super::nodes::{Layer, Nodes};
+use super::nodes::{Layer, Nodes, Remains};
 use super::request::Caller;
 use crate::backing::{self, Errno, Stat, present};
 use crate::fault::{Answer, Fault, Wait};
@@ -114,8 +114,21 @@ impl View {
     pub fn lookup(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<Lookup> {
         let claim = self.claim_name(caller.wait, parent, name)?;
         let [path] = &claim.paths;
-        match self.resolve(path)? {
-            Resolved::Entry(entry) => Ok(Lookup::Found(self.enter(parent, name, path, &entry)?)),
+        let is_racing = self.nodes.lock().is_racing() && !is_git_path(path);
+        let held = is_racing.then(|| self.masker.tree().locate(path).ok()).flatten();
+        let resolved = match &held {
+            Some(fd) => self.resolve_known(path, Some(Stat::of(fd)?))?,
+            None => self.resolve(path)?,
+        };
+        match resolved {
+            Resolved::Entry(entry) => {
+                let mut attr = self.enter(parent, name, path, &entry)?;
+                if let Some(fd) = held.filter(|_| entry.layer == Layer::Project && !entry.stat.is_dir()) {
+                    self.nodes.lock().hold(attr.node, Remains { fd, path: Some(path.clone()) });
+                    attr.ttl = Duration::ZERO;
+                }
+                Ok(Lookup::Found(attr))
+            }
             // The kernel never caches a failure, so each attempt reaches the log.
             Resolved::Hidden(rule) => Err(self.request(caller, "lookup").hide(path, &rule)),
             Resolved::Absent => {
@@ -169,7 +182,7 @@ impl View {
     pub(super) fn attr(&self, nodes: &mut Nodes, id: NodeId, mut stat: Stat, is_copy: bool) -> Answer<Attr> {
         let ttl = match nodes.is_watched(id) {
             // `review` changes private copies, and the overlay's directories are not watched.
-            _ if is_copy => Duration::ZERO,
+            _ if is_copy || nodes.is_held(id) => Duration::ZERO,
             true => WATCHED_TTL,
             false => UNWATCHED_TTL,
         };
@@ -200,7 +213,7 @@ impl View {
     /// Finds a node's file: by a name, or else by a descriptor. `ESTALE` makes the kernel look its path up again.
     pub(super) fn target(&self, id: NodeId) -> Answer<Target> {
         let nodes = self.nodes.lock();
-        let (layer, remains) = nodes.get(id).map(|node| (node.layer, node.remains()))?;
+        let (layer, remains) = (nodes.get(id)?.layer, nodes.remains(id));
         let paths: Vec<PathBuf> = nodes.path(id).into_iter().chain(nodes.other_paths(id)).collect();
         drop(nodes);
         for path in paths {
@@ -210,7 +223,7 @@ impl View {
                 return Ok(Target { path, layer, fd, stat });
             }
         }
-        let replaced = || Fault::new(Errno::STALE, "another process has removed or replaced it");
+        let replaced = || self.nodes.lock().lost_race();
         let open = self
             .handles
             .lock()

@@ -77,8 +77,8 @@ impl View {
         let stays_scanned = self.is_scanned(Layer::Project, &will_be);
         let is_readable = stat.is_file() && was.cover == Cover::Visible;
         let to_restore = is_readable && stays_scanned && self.gains_values(old, new, &was);
-        if is_readable && (Kind::of(old) != Kind::of(new) || !stays_scanned) {
-            // The rules may not find at the new path what they find at the old.
+        if is_readable && (Kind::of(old) != Kind::of(new) || !stays_scanned || self.masker.restores_at(old)) {
+            // At the new path the rules may find less, and a weak value would get another placeholder.
             let mut mask = FileMask::default();
             self.save_values(request, old, &Entry::new(Layer::Project, *stat, was), &mut mask)?;
             if let Some(rule) = mask.rule().filter(|_| !stays_scanned) {

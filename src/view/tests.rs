@@ -144,6 +144,12 @@ impl model::Driver for Unmounted {
         self.view.rename(&self.caller, self.entry(from), self.entry(to), RenameFlags::empty()).unwrap();
     }
 
+    fn append(&mut self, path: &str, data: &[u8]) {
+        self.with_handle(path, OFlags::WRONLY, |handle| {
+            self.view.write(&self.caller, handle, (0, data), OFlags::APPEND, SetIds::Keep).unwrap();
+        });
+    }
+
     fn restart(&mut self, crash: bool) {
         if !crash {
             self.view.close();

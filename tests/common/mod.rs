@@ -12,6 +12,9 @@ use std::time::{Duration, Instant};
 const SCRATCH: &str = "VEILFS_TEST_SCRATCH";
 const REAL_ROOT: &str = "VEILFS_TEST_REAL_ROOT";
 const TIME_LIMIT_SECONDS: &str = "120";
+/// Set for a long run of the stress test.
+const STRESS: &str = "VEILFS_STRESS";
+const STRESS_TIME_LIMIT_SECONDS: &str = "3600";
 const NOBODY: u32 = 65534;
 
 /// `length` letters and digits that look random, the same for the same `seed`.
@@ -72,8 +75,11 @@ pub fn isolated(test: impl FnOnce(&mut Shop)) {
     let scratch = tempfile::Builder::new().prefix("veilfs-test-").tempdir().unwrap();
     let dir = scratch.path().canonicalize().unwrap();
     fs::set_permissions(&dir, fs::Permissions::from_mode(0o755)).unwrap();
+    let stress = std::env::var_os(STRESS);
+    let limit = if stress.is_some() { STRESS_TIME_LIMIT_SECONDS } else { TIME_LIMIT_SECONDS };
     let mut command = Command::new("timeout");
-    command.env_clear().args(["--signal=KILL", TIME_LIMIT_SECONDS, "unshare"]);
+    command.env_clear().args(["--signal=KILL", limit, "unshare"]);
+    command.envs(stress.map(|size| (STRESS, size)));
     if rustix::process::geteuid().is_root() {
         command.env(REAL_ROOT, "1");
     } else {

@@ -4,6 +4,7 @@
 mod common;
 
 mod commands;
+mod costs;
 mod following;
 mod live;
 mod manual;
@@ -12,10 +13,12 @@ mod mounted_model;
 mod ordinary;
 mod policy;
 mod reading;
+mod restoring;
 mod review;
 mod saves;
 mod secrecy;
 mod store;
+mod stress;
 mod suites;
 mod waiting;
 
@@ -28,6 +31,12 @@ fn daemon_of(shop: &Shop, mountpoint: &std::path::Path) -> String {
     let is_daemon =
         |pid: &&str| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "veilfs\n");
     found.lines().filter_map(|line| line.split('/').nth(2)).find(is_daemon).expect("a daemon").to_owned()
+}
+
+/// How many bytes the daemon of the view has read (`rchar`) or written (`wchar`) so far.
+fn daemon_bytes(shop: &Shop, counter: &str) -> u64 {
+    let counters = std::fs::read_to_string(format!("/proc/{}/io", daemon_of(shop, &shop.view))).unwrap();
+    counters.lines().find_map(|line| line.strip_prefix(counter)?.strip_prefix(": ")).unwrap().parse().unwrap()
 }
 
 /// Kills the daemon with no chance to clean up, and leaves its mount stale.

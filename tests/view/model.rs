@@ -1,11 +1,14 @@
-//! Random agent operations, outside edits, crashes and remounts, against a model of the view.
+//! Random agent operations, outside edits that may race them, crashes and remounts, against a model of the view.
 //!
 //! After each step no secret is readable, each is in a real file or the store, the view holds what the model says, and
-//! the real file holds that with its placeholders restored.
+//! the real file holds that with its placeholders restored. No placeholder ever stands for two values.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bstr::ByteSlice;
 use fastrand::Rng;
@@ -26,9 +29,19 @@ pub trait Driver {
     fn unlink(&mut self, path: &str);
     fn rename(&mut self, from: &str, to: &str);
     fn restart(&mut self, crash: bool);
+    fn append(&mut self, path: &str, data: &[u8]);
 }
 
 type Bytes = Vec<u8>;
+
+/// Ends another thread's loop when it is dropped, as it is after a panic too.
+pub struct Stop<'a>(pub &'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
 
 struct Model<'a> {
     driver: &'a mut dyn Driver,
@@ -38,6 +51,8 @@ struct Model<'a> {
     /// For each path, the secret that each placeholder restores there.
     rights: BTreeMap<String, BTreeMap<Bytes, Bytes>>,
     secrets: Vec<Bytes>,
+    /// The secret that each placeholder was first seen to stand for.
+    meanings: BTreeMap<Bytes, Bytes>,
     steps: Vec<String>,
 }
 
@@ -51,6 +66,7 @@ pub fn run(driver: &mut dyn Driver, seed: u64, steps: usize) -> Result<(), Strin
         views,
         rights,
         secrets: Vec::new(),
+        meanings: BTreeMap::new(),
         steps: Vec::new(),
     };
     let result = model.begin().and_then(|()| (0..steps).try_for_each(|_| model.step().and_then(|()| model.check())));
@@ -67,6 +83,7 @@ impl Model<'_> {
                 b"port: 1\n".to_vec(),
                 self.new_secret(),
                 self.new_secret(),
+                self.new_secret(),
             ]
             .concat();
             fs::write(self.driver.real().join(&path), content).unwrap();
@@ -76,7 +93,7 @@ impl Model<'_> {
         self.views.clone().keys().try_for_each(|path| self.look_again(path))
     }
 
-    /// A line with a strong or a weak secret that is like no other.
+    /// A line with a strong or a weak secret that is like no other. The weak ones have one length and one name.
     fn new_secret(&mut self) -> Bytes {
         let index = self.secrets.len();
         let (key, secret) = match index % 2 {
@@ -90,7 +107,7 @@ impl Model<'_> {
             ),
         };
         self.secrets.push(secret.clone().into());
-        format!("db{index}_{key}: {secret}\n").into()
+        format!("db{index}:\n  {key}: {secret}\n").into()
     }
 
     fn any_path(&mut self) -> String {
@@ -141,7 +158,7 @@ impl Model<'_> {
     }
 
     fn step(&mut self) -> Result<(), String> {
-        let (other, choice) = (self.any_path(), self.rng.u8(..20));
+        let (other, choice) = (self.any_path(), self.rng.u8(..24));
         let Some(path) = self.existing().filter(|_| choice > 2) else {
             let text = self.text();
             self.steps.push(format!("create {other}"));
@@ -189,6 +206,8 @@ impl Model<'_> {
             }
             15 => self.rename_dir(),
             16 | 17 => return self.edit_outside(&path),
+            20..=22 => return self.save_stale_copy(&path),
+            23 => return self.race(&path),
             _ => {
                 let crash = choice == 19;
                 self.steps.push(if crash { "crash" } else { "remount" }.into());
@@ -214,11 +233,7 @@ impl Model<'_> {
         self.steps.push(format!("rename {from} to {to}"));
         for name in NAMES {
             let (old, new) = (format!("{from}/{name}"), format!("{to}/{name}"));
-            // A file that arrives at a path with rights is changed in order to use them.
-            if self.rights.get(&new).is_some_and(|rights| !rights.is_empty()) {
-                let shown = self.shown(&old);
-                self.rights.entry(new.clone()).or_default().extend(shown);
-            }
+            self.touch(&old);
             self.moved(&old, &new);
         }
         self.driver.rename(from, to);
@@ -235,6 +250,57 @@ impl Model<'_> {
         self.steps.push(format!("outside: put {:?} first in {path}", line.as_bstr()));
         self.save_outside(path, &[line, real].concat());
         self.look_again(path)
+    }
+
+    /// The file's real lines in another order, or `None` if moving them could join a secret to other text.
+    fn reordered(&mut self, path: &str) -> Option<Bytes> {
+        let real = fs::read(self.driver.real().join(path)).unwrap();
+        let mut lines: Vec<&[u8]> = real.lines_with_terminator().collect();
+        self.rng.shuffle(&mut lines);
+        (path.ends_with(".yml") && real.ends_with(b"\n") && !real.contains(&0)).then(|| lines.concat())
+    }
+
+    /// The user reorders the file after the agent has read it, and the agent then saves what it read.
+    fn save_stale_copy(&mut self, path: &str) -> Result<(), String> {
+        let Some(reordered) = self.reordered(path) else { return Ok(()) };
+        self.steps.push(format!("outside: reorder {path} to {:?}", reordered.as_bstr()));
+        let read = self.views[path].clone();
+        self.touch(path);
+        self.save_outside(path, &reordered);
+        self.look_again(path)?;
+        self.save(path, &read);
+        Ok(())
+    }
+
+    /// The user keeps rewriting the file in place while the agent appends to it. The agent then saves what it read before.
+    fn race(&mut self, path: &str) -> Result<(), String> {
+        self.steps.push(format!("append to {path} while it is rewritten outside"));
+        let (target, read) = (self.driver.real().join(path), self.views[path].clone());
+        let real = fs::read(&target).unwrap();
+        let (shifted, done) = ([b"# by the user\n", &real[..]].concat(), AtomicBool::new(false));
+        self.touch(path);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let file = fs::File::options().write(true).open(&target).unwrap();
+                for content in [&shifted, &real].into_iter().cycle().take_while(|_| !done.load(Ordering::Relaxed)) {
+                    file.set_len(0).and_then(|()| file.write_all_at(content, 0)).unwrap();
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            });
+            let _stop = Stop(&done);
+            (0..3).for_each(|_| self.driver.append(path, b"\n"));
+        });
+        self.save_outside(path, &real);
+        self.look_again(path)?;
+        self.save(path, &read);
+        Ok(())
+    }
+
+    fn save(&mut self, path: &str, content: &[u8]) {
+        self.touch(path);
+        self.driver.create(path);
+        self.views.insert(path.into(), Vec::new());
+        self.write(path, 0, content);
     }
 
     fn save_outside(&mut self, path: &str, content: &[u8]) {
@@ -296,6 +362,11 @@ impl Model<'_> {
             self.check_unreadable(&path, &view)?;
             if view != expected {
                 return Err(format!("view: {path} holds\n{:?}\nand not\n{:?}", view.as_bstr(), expected.as_bstr()));
+            }
+            for (placeholder, secret) in self.shown(&path) {
+                if *self.meanings.entry(placeholder.clone()).or_insert(secret.clone()) != secret {
+                    return Err(format!("meaning: {:?} in {path} has stood for another value", placeholder.as_bstr()));
+                }
             }
             let mut rights = self.rights.get(&path).cloned().unwrap_or_default();
             rights.extend(self.shown(&path));

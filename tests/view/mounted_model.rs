@@ -1,6 +1,7 @@
 //! A shorter run of the model test, through the kernel and its caches.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -63,6 +64,10 @@ impl Driver for Mounted<'_> {
 
     fn rename(&mut self, from: &str, to: &str) {
         fs::rename(self.0.view.join(from), self.0.view.join(to)).unwrap();
+    }
+
+    fn append(&mut self, path: &str, data: &[u8]) {
+        File::options().append(true).open(self.0.view.join(path)).unwrap().write_all(data).unwrap();
     }
 
     fn restart(&mut self, crash: bool) {

@@ -9,11 +9,6 @@ fn start_inside(shop: &Shop, script: &str) -> Child {
     shop.command("bash").args(["-ec", script]).current_dir(&shop.view).stdout(Stdio::null()).spawn().unwrap()
 }
 
-fn bytes_read_by_daemon(shop: &Shop) -> u64 {
-    let counters = fs::read_to_string(format!("/proc/{}/io", crate::daemon_of(shop, &shop.view))).unwrap();
-    counters.lines().find_map(|line| line.strip_prefix("rchar: ")).unwrap().parse().unwrap()
-}
-
 #[test]
 fn other_files_are_read_and_saved_during_the_scan_of_a_huge_file_with_stored_values() {
     isolated(|shop| {
@@ -25,7 +20,7 @@ fn other_files_are_read_and_saved_during_the_scan_of_a_huge_file_with_stored_val
         shop.mount();
 
         let mut scan = start_inside(shop, "head -c 1 logs/huge.yml");
-        eventually("the scan is under way", || bytes_read_by_daemon(shop) > 8 << 20);
+        eventually("the scan is under way", || crate::daemon_bytes(shop, "rchar") > 8 << 20);
         shop.inside("grep -q REDACTED app.yml; sed -i s/3000/4000/ app.yml; mv conf/dev.txt .; mv dev.txt logs").ok();
         assert!(shop.read_real("app.yml").starts_with(&app_yml().replace("3000", "4000")));
         assert!(scan.try_wait().unwrap().is_none(), "the scan was over too soon");
@@ -63,5 +58,24 @@ fn other_directories_are_used_during_the_rename_of_one() {
         });
         assert!(rename.wait().unwrap().success());
         assert!(shop.read_real("web/new/app.yml").starts_with(&app_yml()));
+    });
+}
+
+#[test]
+fn a_process_that_waits_for_a_long_scan_can_be_ended_but_no_timer_disturbs_it() {
+    isolated(|shop| {
+        shop.outside("truncate -s 1T huge").ok();
+        shop.mount();
+        let mut readers = [(); 2].map(|()| start_inside(shop, "exec head -c 1 huge"));
+        eventually("the scan is under way", || crate::daemon_bytes(shop, "rchar") > 8 << 20);
+        for (reader, signal) in readers.iter_mut().zip(["TERM", "KILL"]) {
+            shop.outside(&format!("kill -{signal} {}", reader.id())).ok();
+            eventually("the reader has ended", || reader.try_wait().unwrap().is_some());
+        }
+
+        shop.outside("truncate -s 16M huge").ok();
+        let with_timer =
+            r#"perl -MTime::HiRes=ualarm -e '$SIG{ALRM} = sub {}; ualarm 1000, 1000; open F, "huge" or die $!'"#;
+        shop.inside(with_timer).ok();
     });
 }

@@ -84,7 +84,15 @@ impl Importer<'_> {
 
         for value in restored.values.iter().map(|value| value.expose()) {
             if !unmasked.iter().any(|content| content.contains_str(value)) && !self.is_masked_in(&committed, value)? {
-                self.objections.raise(Objection::CommitsSecret(path.clone()));
+                // A password that the user has changed and not committed stays as it is in the parent.
+                let masker = &self.masking.masker;
+                match ours
+                    .as_ref()
+                    .and_then(|(_, ours)| masker.changed_password(path.as_path(), ours, &restored.bytes, value))
+                {
+                    Some((at, committed)) => restored.bytes[at..at + value.len()].copy_from_slice(committed),
+                    None => self.objections.raise(Objection::CommitsSecret(path.clone())),
+                }
             }
         }
         if self.would_show(path, &view, &restored) {
