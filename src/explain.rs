@@ -9,6 +9,7 @@ use rustix::fs::OFlags;
 use serde::Serialize;
 
 use crate::backing::present;
+use crate::builds::PrivateDirs;
 use crate::fault::{Answer, Wait};
 use crate::mask::{FileMask, Masker, OpenFile, is_git_path};
 use crate::policy::Policy;
@@ -26,7 +27,7 @@ pub(crate) enum Reader {
 #[derive(Serialize)]
 pub(crate) struct Explanation {
     path: String,
-    /// `hidden`, `emptied`, `masked`, `shadowed`, `unscanned`, `unreadable` or `visible`.
+    /// `hidden`, `emptied`, `masked`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
     verdict: &'static str,
     rule: Option<String>,
     /// The policy file and line of the rule.
@@ -39,8 +40,15 @@ pub(crate) struct Explanation {
     meaning: String,
 }
 
-pub(crate) fn explain(masker: &Masker, policy: &Policy, path: &Path, reader: Reader) -> Explanation {
+pub(crate) fn explain(
+    masker: &Masker,
+    policy: &Policy,
+    private: &PrivateDirs,
+    path: &Path,
+    reader: Reader,
+) -> Explanation {
     let mut stat = present(masker.tree().stat(path)).ok().flatten();
+    let private = private.rule(path, stat.as_ref());
     let by_name = |is_dir| masker.protected.paths.verdict(path, is_dir);
     let mut verdict =
         stat.map_or_else(|| masker.protected.verdict(path, false), |stat| masker.protected.verdict_of(path, &stat));
@@ -52,6 +60,10 @@ pub(crate) fn explain(masker: &Masker, policy: &Policy, path: &Path, reader: Rea
     let mut spans = BTreeMap::new();
     let mut rule = verdict.rule.clone();
     let (name, meaning) = match verdict.cover {
+        _ if private.is_some() => {
+            (rule, verdict.read_only) = (private, None);
+            ("private", "The agent has a directory of its own here, kept in the state directory. The real one is neither read nor written.".into())
+        }
         Cover::Hidden => ("hidden", "It is not listed, and cannot be read or created.".into()),
         _ if is_git_path(path) && policy.git.mode == Mode::Hidden => {
             ("hidden", "The policy has [git] mode = \"hidden\".".into())

@@ -184,13 +184,27 @@ impl<'a> Draft<'a> {
     }
 
     pub fn finish(&self, name: &OsStr, flags: fs::RenameFlags) -> Io<()> {
-        fs::renameat_with(self.dir, &self.name, self.dir, name, flags)
+        rename((self.dir, self.name.as_ref()), (self.dir, name), flags)
     }
 }
 
 impl Drop for Draft<'_> {
     fn drop(&mut self) {
         let _ = fs::unlinkat(self.dir, &self.name, fs::AtFlags::empty());
+    }
+}
+
+/// Renames an entry. `NOREPLACE` also works where the filesystem lacks it, as 9p, NFS and many FUSE filesystems do.
+pub(crate) fn rename(from: (impl AsFd, &OsStr), to: (impl AsFd, &OsStr), flags: fs::RenameFlags) -> Io<()> {
+    match fs::renameat_with(&from.0, from.1, &to.0, to.1, flags) {
+        Err(Errno::INVAL) if flags == fs::RenameFlags::NOREPLACE => {}
+        renamed => return renamed,
+    }
+    // A new link never replaces anything. A directory cannot be linked, but it can replace only an empty one.
+    match fs::linkat(&from.0, from.1, &to.0, to.1, fs::AtFlags::empty()) {
+        Ok(()) => fs::unlinkat(&from.0, from.1, fs::AtFlags::empty()),
+        Err(_) if present(Stat::at(&to.0, to.1))?.is_some() => Err(Errno::EXIST),
+        Err(_) => fs::renameat(&from.0, from.1, &to.0, to.1),
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use super::shared::{LogFlag, PolicyFlag, open_project, print};
+use crate::builds::PrivateDirs;
 use crate::error::{Context, Error, Result};
 use crate::explain::{Reader, explain};
 use crate::fuse::mountpoint;
@@ -46,7 +47,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let project = open_project(&real, &args.policy, Some(&args.log))?;
     let masker = Masker::open(&project, true, Role::Agent)?;
     masker.survey(Path::new(""), &|_, _, _| {});
-    let explanation = explain(&masker, &project.policy, inside, Reader::User);
+    let explanation = explain(&masker, &project.policy, &PrivateDirs::of(&project)?, inside, Reader::User);
     match args.json {
         true => print(serde_json::to_string_pretty(&explanation).context(|| "cannot write JSON")?)?,
         false => print(explanation)?,

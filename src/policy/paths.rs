@@ -1,4 +1,4 @@
-//! The policy's `[paths]` section, which says what is hidden, emptied, read-only or not scanned.
+//! The policy's `[paths]` section, which says what is hidden, emptied, read-only, private or not scanned.
 //!
 //! The rules are gitignore patterns, and they look only at a path's name, never at the file. [`Paths::verdict`] is
 //! called for nearly every request, so it caches its results for directories and for files that no rule matches.
@@ -19,6 +19,9 @@ use super::unmatched::Unmatched;
 use crate::error::{Context, Result};
 use crate::text::shown;
 
+/// How the source of a rule begins if no policy file of the user's holds it.
+pub(crate) const BUILT_IN: &str = "built-in defaults";
+
 const REMEMBERED_DIRS: usize = 4096;
 
 #[derive(Default, Deserialize)]
@@ -27,6 +30,7 @@ pub(super) struct Layer {
     hide: Vec<Spanned<String>>,
     empty: Vec<Spanned<String>>,
     read_only: Vec<Spanned<String>>,
+    private: Vec<Spanned<String>>,
     show: Vec<Spanned<String>>,
     unscanned: Vec<Spanned<String>>,
 }
@@ -36,6 +40,12 @@ pub(super) struct Layer {
 pub(crate) struct Rule {
     pub pattern: String,
     pub source: String,
+}
+
+impl Rule {
+    pub fn is_built_in(&self) -> bool {
+        self.source.starts_with(BUILT_IN)
+    }
 }
 
 /// How much of a path the view shows, from the most to the least.
@@ -55,6 +65,8 @@ pub(crate) struct Verdict {
     pub rule: Option<Arc<Rule>>,
     pub read_only: Option<Arc<Rule>>,
     pub unscanned: Option<Arc<Rule>>,
+    /// For a directory, the rule that asks for it to be private. [`crate::builds`] decides whether it is.
+    pub private: Option<Arc<Rule>>,
 }
 
 impl Verdict {
@@ -79,6 +91,7 @@ enum Kind {
     ReadOnly,
     Show,
     Unscanned,
+    Private,
 }
 
 impl Kind {
@@ -105,6 +118,7 @@ impl Paths {
             (Kind::Hide, "paths.hide", layer.hide),
             (Kind::Empty, "paths.empty", layer.empty),
             (Kind::ReadOnly, "paths.read_only", layer.read_only),
+            (Kind::Private, "paths.private", layer.private),
             (Kind::Show, "paths.show", layer.show),
             (Kind::Unscanned, "paths.unscanned", layer.unscanned),
         ] {
@@ -115,7 +129,7 @@ impl Paths {
                     .map_err(|cause| origin.error(at, format!("bad glob in {key}: {cause}")))?;
                 rules.push(Rule { pattern, source: origin.place(at) });
             }
-            if !rules.is_empty() && (kind.protects() || origin.may_loosen(key)) {
+            if !rules.is_empty() && (kind.protects() || kind == Kind::Private || origin.may_loosen(key)) {
                 self.push(kind, rules)?;
             }
         }
@@ -151,12 +165,15 @@ impl Paths {
         Ok(())
     }
 
-    /// Gitignore lines that match the emptied files.
+    /// Gitignore lines that match the emptied files and the private directories, which the agent must not commit.
     pub fn emptied_patterns(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for (kind, list) in &self.lists {
             match kind {
                 Kind::Empty => lines.extend(list.patterns.iter().cloned()),
+                Kind::Private => {
+                    lines.extend(list.patterns.iter().map(|line| format!("{}/", line.trim_end_matches('/'))))
+                }
                 Kind::Show => lines
                     .extend(list.patterns.iter().filter(|line| !line.starts_with('!')).map(|line| format!("!{line}"))),
                 _ => {}
@@ -165,9 +182,11 @@ impl Paths {
         lines
     }
 
-    /// Returns a number that is the same in every run with the same rules.
+    /// Returns a number that is the same in every run with the same rules. Private directories do not count, since
+    /// they hide nothing that git tracks.
     pub fn fingerprint(&self) -> u64 {
-        let lists: Vec<_> = self.lists.iter().map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
+        let counted = self.lists.iter().filter(|(kind, _)| *kind != Kind::Private);
+        let lists: Vec<_> = counted.map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
         xxhash_rust::xxh3::xxh3_64(format!("{lists:?}").as_bytes())
     }
 
@@ -184,7 +203,8 @@ impl Paths {
                 Kind::Hide => (verdict.cover, verdict.rule) = (Cover::Hidden, Some(rule)),
                 Kind::Empty if is_dir || verdict.cover == Cover::Hidden => {}
                 Kind::Empty => (verdict.cover, verdict.rule) = (Cover::Emptied, Some(rule)),
-                Kind::Show => (verdict.cover, verdict.rule) = (Cover::Visible, Some(rule)),
+                Kind::Show => (verdict.cover, verdict.rule, verdict.private) = (Cover::Visible, Some(rule), None),
+                Kind::Private => verdict.private = Some(rule),
                 Kind::ReadOnly => verdict.read_only = Some(rule),
                 Kind::Unscanned => verdict.unscanned = Some(rule),
             }

@@ -1,8 +1,10 @@
-//! What awaits the user's decision: edits to emptied files, values that left a file, and held commits.
+//! What awaits the user's decision: edits to emptied files, values that left a file, held commits, and files
+//! that hold a placeholder.
 
 mod edits;
 mod given;
 mod left;
+mod literals;
 mod merge;
 
 use std::sync::Arc;
@@ -14,6 +16,7 @@ use crate::git;
 use crate::mask::Masker;
 use crate::project::Project;
 use crate::text::{shown, shown_bytes};
+pub(crate) use literals::summary as placeholder_summary;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -39,6 +42,7 @@ enum Subject {
     Edit(edits::Edit),
     Left(left::Left),
     Commits,
+    Literal(literals::Literal),
 }
 
 /// One thing to decide. Nothing that it shows holds a secret.
@@ -46,7 +50,7 @@ enum Subject {
 pub(crate) struct Item {
     /// It changes with the item's content, so a decision by id applies only to what was shown.
     pub id: String,
-    /// `edit`, `value` or `commits`.
+    /// `edit`, `value`, `commits` or `placeholder`.
     pub kind: &'static str,
     /// The file, or the branch.
     pub path: String,
@@ -78,6 +82,7 @@ pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
         decisions: [Decision::Accept, Decision::Discard],
         subject: Subject::Commits,
     }));
+    items.extend(literals::pending(project, masker)?);
     Ok(items)
 }
 
@@ -101,6 +106,9 @@ impl Item {
             (Subject::Left(left), Decision::Prune) => left.prune(masker),
             (Subject::Commits, Decision::Accept | Decision::Discard) => {
                 git::settle(project, masker.clone(), &self.id, decision == Decision::Accept)
+            }
+            (Subject::Literal(literal), Decision::Accept | Decision::Discard) => {
+                literal.decide(project, &self.path, decision)
             }
             _ => Err(Error::usage(format!(
                 "{} takes --{} or --{}",

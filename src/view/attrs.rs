@@ -1,11 +1,9 @@
-//! Attributes: modes, owners, sizes, times, link targets and extended attributes.
+//! Attributes: modes, owners, sizes, times and link targets.
 
-use std::ffi::OsStr;
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Timespec, Timestamps, Uid, XattrFlags};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, StatVfs, Timespec, Timestamps, Uid};
 
 use super::View;
 use super::files::SetIds;
@@ -17,9 +15,6 @@ use crate::audit::Action;
 use crate::backing::{Errno, Io, Stat, by_descriptor};
 use crate::fault::{Answer, Fault};
 use crate::mask::{FileMask, OpenFile, Writable};
-
-/// The most that an attribute's value or the list of names can hold.
-const XATTR_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Time {
@@ -55,7 +50,7 @@ impl View {
     }
 
     /// The file that a change to a node's attributes goes to. For an emptied file, that is its private copy.
-    fn changeable(&self, request: Request, id: NodeId) -> Answer<Target> {
+    pub(super) fn changeable(&self, request: Request, id: NodeId) -> Answer<Target> {
         let _claim = self.claim_node(request.caller.wait, id)?;
         if let Some((path, entry)) = self.private_entry(id)? {
             self.copy_up(&request.may_change(&path, entry.layer, &entry.verdict, Errno::PERM)?, &entry)?;
@@ -67,7 +62,7 @@ impl View {
     }
 
     /// Makes a change that leaves a file's content alone, so that its mask stays true. Returns the new attributes.
-    fn restamping(
+    pub(super) fn restamping(
         &self,
         caller: &Caller,
         id: NodeId,
@@ -101,6 +96,9 @@ impl View {
             self.truncate(request, id, size, changes)?;
         }
         let stat = self.restamping(caller, id, &target, || self.apply(&target, changes))?;
+        if stat.is_file() && (changes.size.is_some() || changes.mtime.is_some()) {
+            self.note_output(caller, id);
+        }
         self.attr(&mut self.nodes.lock(), id, stat, target.layer == Layer::Private)
     }
 
@@ -170,7 +168,7 @@ impl View {
     }
 
     /// The file behind a node for reading its attributes. An emptied one with no private copy has none to show.
-    fn readable(&self, caller: &Caller, id: NodeId) -> Answer<Option<Target>> {
+    pub(super) fn readable(&self, caller: &Caller, id: NodeId) -> Answer<Option<Target>> {
         let _claim = self.claim_node(caller.wait, id)?;
         if self.private_entry(id)?.is_some_and(|(_, entry)| !entry.has_copy) {
             return Ok(None);
@@ -189,56 +187,4 @@ impl View {
     pub fn filesystem(&self) -> Answer<StatVfs> {
         Ok(fs::fstatvfs(self.masker.tree().dir(Path::new(""))?)?)
     }
-
-    pub fn xattr(&self, caller: &Caller, id: NodeId, name: &OsStr) -> Answer<Vec<u8>> {
-        let target = self.readable(caller, id)?.ok_or_else(|| Fault::new(Errno::NODATA, "it is an emptied file"))?;
-        let mut value = Vec::with_capacity(XATTR_MAX);
-        fs::getxattr(by_descriptor(&target.fd), name, rustix::buffer::spare_capacity(&mut value))?;
-        // Browsers and curl note a download's URL here, credentials and all.
-        let is_text = self.masker.masks && name.as_bytes().starts_with(b"user.");
-        Ok(if is_text { self.masker.known.engine().mask(&value) } else { value })
-    }
-
-    /// The names, each followed by a NUL.
-    pub fn xattr_names(&self, caller: &Caller, id: NodeId) -> Answer<Vec<u8>> {
-        let mut names = Vec::with_capacity(XATTR_MAX);
-        if let Some(target) = self.readable(caller, id)? {
-            fs::listxattr(by_descriptor(&target.fd), rustix::buffer::spare_capacity(&mut names))?;
-        }
-        Ok(names)
-    }
-
-    /// Sets an extended attribute, or with no value, removes it.
-    pub fn set_xattr(
-        &self,
-        caller: &Caller,
-        id: NodeId,
-        name: &OsStr,
-        value: Option<(&[u8], XattrFlags)>,
-    ) -> Answer<()> {
-        let request = self.request(caller, "setxattr");
-        let target = self.changeable(request, id)?;
-        let is_acl = name.as_bytes().starts_with(b"system.");
-        if is_acl
-            && target.stat.is_dir()
-            && value.is_some_and(|(acl, _)| locks_owner_out(acl))
-            && self.masker.protected.any_below(&target.path)
-        {
-            return Err(request.refuse(&target.path, "holds protected files", Errno::PERM));
-        }
-        let path = by_descriptor(&target.fd);
-        let change = || {
-            value.map_or_else(|| fs::removexattr(&path, name), |(value, flags)| fs::setxattr(&path, name, value, flags))
-        };
-        self.restamping(caller, id, &target, change)?;
-        if is_acl {
-            self.drop_attrs(id); // An ACL sets the mode too.
-        }
-        Ok(())
-    }
-}
-
-/// A POSIX ACL is a 4-byte version, then entries of tag, permissions and id, the owner's first.
-fn locks_owner_out(acl: &[u8]) -> bool {
-    acl.get(6).is_some_and(|permissions| permissions & 5 != 5)
 }

@@ -19,6 +19,7 @@ use super::request::{Caller, LINKED, Request};
 use super::resolve::size_and_time;
 use crate::audit::Action;
 use crate::backing::{self, Errno, Stat};
+use crate::builds::Origin;
 use crate::fault::{Answer, Fault};
 use crate::mask::{FileMask, OpenFile, Writable};
 use crate::policy::paths::Verdict;
@@ -109,6 +110,7 @@ impl View {
         let claim = self.claim_node(caller.wait, id)?;
         let emptied = self.private_entry(id)?;
         if let Some((path, entry)) = &emptied {
+            self.builds.sources.note_read(path, Origin::Covered, caller.pid);
             if is_writing(flags) {
                 self.copy_up(&request.may_change(path, entry.layer, &entry.verdict, Errno::ACCESS)?, entry)?;
             } else if !entry.has_copy {
@@ -156,6 +158,11 @@ impl View {
             (Some((_, entry)), _) => request.record(Action::Emptied, &path, entry.verdict.pattern()),
             (None, Some(rule)) => request.record(Action::Redacted, &path, rule),
             (None, None) => {}
+        }
+        if flags.contains(OFlags::TRUNC) {
+            self.note_output(caller, id);
+        } else if rule.is_some() && layer == Layer::Project && !flags.contains(OFlags::WRONLY) {
+            self.builds.sources.note_read(&path, Origin::Masked(&file), caller.pid);
         }
         let logged = emptied.is_some() || rule.is_some();
         Ok(Opened {
@@ -319,6 +326,7 @@ impl View {
             if let Some(rule) = mask.rule().filter(|_| !handle.logged.swap(true, Ordering::Relaxed)) {
                 // The file got its secret while it was open.
                 self.request(&handle.opener, "read").record(Action::Redacted, open.path, rule);
+                self.builds.sources.note_read(open.path, Origin::Masked(open.fd), caller.pid);
             }
             place
         })
@@ -378,6 +386,7 @@ impl View {
                 _ => fault,
             })
         })?;
+        self.note_output(caller, handle.node);
         if at != offset {
             self.notify(Notice::Content(handle.node));
         }

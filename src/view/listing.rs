@@ -14,7 +14,7 @@ use super::ids::{NodeId, ROOT};
 use super::nodes::Layer;
 use super::request::Caller;
 use super::resolve::{Attr, Resolved};
-use crate::backing::{self, Errno, Stat, present};
+use crate::backing::{self, Errno, Stat, Tree, present};
 use crate::fault::{Answer, Fault};
 use crate::mask::is_git_path;
 
@@ -113,13 +113,12 @@ impl View {
         Ok(listing.into())
     }
 
-    /// The private copies and `.git` that the overlay may add to a directory of the project.
+    /// The private copies, private directories and `.git` that the state may add to a directory of the project.
     pub(super) fn overlay_names(&self, dir: &Path) -> Answer<Vec<OsString>> {
-        let Some(mirror) = present(self.overlay.open_dir(dir))? else { return Ok(Vec::new()) };
-        let entries = backing::list(mirror)?.into_iter();
-        Ok(entries
-            .filter(|entry| entry.kind == FileType::RegularFile || is_git_path(Path::new(&entry.name)))
-            .map(|entry| entry.name)
-            .collect())
+        let mirrored = |tree: &Tree| present(tree.open_dir(dir))?.map_or(Ok(Vec::new()), backing::list);
+        let mut entries = mirrored(&self.overlay)?;
+        entries.retain(|entry| entry.kind == FileType::RegularFile || is_git_path(Path::new(&entry.name)));
+        entries.extend(mirrored(&self.builds.private_tree)?);
+        Ok(entries.into_iter().map(|entry| entry.name).collect())
     }
 }

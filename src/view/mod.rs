@@ -1,8 +1,9 @@
 //! The filesystem's rules. Nothing here knows FUSE, so the rules can be tested with no mount.
 //!
 //! The kernel names files by [`NodeId`]. [`nodes`] turns an id into a path, and [`resolve`] decides what the view has at
-//! that path: the real file, a private copy, a file of the shadow repository, or nothing. The other files each serve one
-//! group of operations. [`outside`] keeps the kernel's caches true when other processes change the project.
+//! that path: the real file, a private copy, a file in a private directory, a file of the shadow repository, or nothing.
+//! The other files each serve one group of operations. [`outside`] keeps the kernel's caches true when other processes
+//! change the project.
 //!
 //! # Lock order
 //!
@@ -14,6 +15,8 @@
 //! 4. A file's edit lock in the store, which other processes take too.
 //! 5. `relinking`.
 //! 6. The tables in memory: claims, handles, nodes, known values and the store's contents, in this order.
+//!
+//! The locks of [`crate::builds`] come between 5 and 6. Under them a mask is only tried, never waited for.
 //!
 //! A scan or a walk can take long, so it runs only under 2 to 4, which each cover one file or one subtree. A request that
 //! meets one of those fails with `Fault::WouldBlock`, and is made again on a thread of its own. The exception is the
@@ -29,8 +32,10 @@ mod listing;
 mod locks;
 mod names;
 mod nodes;
+mod outputs;
 mod outside;
 pub(crate) mod private;
+mod private_dirs;
 mod rename;
 mod request;
 mod resolve;
@@ -38,8 +43,9 @@ mod subtree;
 #[cfg(test)]
 mod tests;
 mod written;
+mod xattrs;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
@@ -48,6 +54,7 @@ use rustc_hash::FxHashMap;
 
 use crate::audit::Log;
 use crate::backing::Tree;
+use crate::builds::Builds;
 use crate::error::{Context, Result};
 use crate::mask::Masker;
 use crate::project::Project;
@@ -63,12 +70,14 @@ pub(crate) use outside::Outside;
 pub(crate) use request::Caller;
 pub(crate) use resolve::{Attr, Lookup};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Options {
     pub read_only: bool,
     /// Show every file as the daemon's own, for a user namespace that maps no other id.
     pub own_ids: bool,
     pub git: Git,
+    /// For a task's view, the name under which that task keeps its own private directories.
+    pub task: Option<String>,
 }
 
 /// Which `.git` directories are served from the overlay. A real one never is.
@@ -86,6 +95,8 @@ pub(crate) struct View {
     masker: Arc<Masker>,
     /// The directory in the state that holds private copies and `.git` directories, at their paths in the project.
     overlay: Tree,
+    builds: Builds,
+    state_dir: PathBuf,
     log: Log,
     options: Options,
     /// The daemon's own user and group.
@@ -101,6 +112,7 @@ pub(crate) struct View {
     locks: locks::Locks,
     outside: Outside,
     written: written::Written,
+    xattr_readings: xattrs::Readings,
     cache: OnceLock<Box<dyn Cache>>,
     on_git_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -109,7 +121,10 @@ impl View {
     pub fn new(project: &Project, masker: Arc<Masker>, log: Log, outside: Outside, options: Options) -> Result<Self> {
         let overlay = project.state.overlay()?;
         let root = masker.tree().stat(Path::new("")).context(|| format!("cannot read {}", shown(&project.root)))?;
+        let user = options.task.as_deref().unwrap_or(if masker.masks { "agent" } else { "unmasked" });
         Ok(Self {
+            builds: Builds::open(project, user, options.read_only)?,
+            state_dir: project.state.dir().to_owned(),
             overlay: Tree::at(&overlay).context(|| format!("cannot open {}", shown(&overlay)))?,
             nodes: Mutex::new(Nodes::new(&root, outside.covers(&root))),
             masker,
@@ -124,6 +139,7 @@ impl View {
             locks: locks::Locks::default(),
             outside,
             written: written::Written::default(),
+            xattr_readings: xattrs::Readings::default(),
             cache: OnceLock::new(),
             on_git_change: OnceLock::new(),
         })
@@ -139,7 +155,11 @@ impl View {
     }
 
     fn tree(&self, layer: Layer) -> &Tree {
-        if layer == Layer::Project { self.masker.tree() } else { &self.overlay }
+        match layer {
+            Layer::Project => self.masker.tree(),
+            Layer::Private | Layer::Git => &self.overlay,
+            Layer::PrivateDir => &self.builds.private_tree,
+        }
     }
 
     fn notify(&self, notice: Notice) {

@@ -12,6 +12,7 @@ use super::claims::Purpose;
 use super::files::{Body, Opened, real_access};
 use super::ids::NodeId;
 use super::nodes::{Content, Layer, Remains};
+use super::private_dirs::apart;
 use super::request::{Caller, LINKED, Request};
 use super::resolve::{Attr, Entry, Resolved};
 use super::{View, private};
@@ -48,6 +49,10 @@ pub(super) struct Admitted {
 impl View {
     /// Decides whether something of `kind` may get the name `path`, and in which layer.
     pub(super) fn admit(&self, request: Request, path: &Path, kind: FileType) -> Answer<Admitted> {
+        if self.admits_privately(path, kind == FileType::Directory)? {
+            let (layer, verdict) = (Layer::PrivateDir, Verdict::default());
+            return Ok(Admitted { allowed: request.may_change(path, layer, &verdict, Errno::ACCESS)?, layer, verdict });
+        }
         if is_git_path(path) {
             let allowed = request.may_change(path, Layer::Git, &Verdict::default(), Errno::ACCESS)?;
             let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
@@ -110,7 +115,8 @@ impl View {
     }
 
     pub(super) fn entry_changed(&self, path: &Path, layer: Layer) {
-        if layer != Layer::Project && path.parent().is_some_and(|dir| !is_git_path(dir)) {
+        let in_project = |dir: &Path| !is_git_path(dir) && !self.builds.private.holds(path);
+        if layer != Layer::Project && path.parent().is_some_and(in_project) {
             private::touch_parent(self.masker.tree(), path);
         }
         self.changed_in(layer);
@@ -191,6 +197,7 @@ impl View {
             flags | OFlags::CREATE,
             layer == Layer::Private,
         )?;
+        self.note_output(caller, attr.node);
         Ok((attr, Opened { handle, keep_pages: true, is_changing: false }))
     }
 
@@ -207,6 +214,9 @@ impl View {
         let verdict = self.verdict_now(&source.path, source.layer, &source.stat)?;
         request.may_change(&source.path, source.layer, &verdict, Errno::PERM)?;
         let Admitted { layer, verdict: new_verdict, .. } = self.admit(request, path, source.stat.kind())?;
+        if layer != source.layer && [layer, source.layer].contains(&Layer::PrivateDir) {
+            return Err(apart());
+        }
         if layer != source.layer {
             return Err(request.refuse(
                 path,
@@ -230,6 +240,9 @@ impl View {
         self.make_entry(request, path, source.stat.kind(), link)?;
         let stat = Stat::of(&source.fd)?;
         mask.restamp(&before, &stat);
+        if layer == Layer::Project {
+            self.builds.literals.linked(&source.path, path);
+        }
         self.enter(parent, name, path, &Entry::new(layer, stat, new_verdict))
     }
 
@@ -314,33 +327,41 @@ impl View {
             fs::unlinkat(dir, name, AtFlags::empty())?;
             self.entry_changed(allowed.path(), layer);
         }
-        self.masker.vacate(allowed.path(), None);
+        if layer != Layer::PrivateDir {
+            self.masker.vacate(allowed.path(), None);
+        }
         Ok(())
     }
 
     pub fn remove_dir(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<()> {
         let claim = self.claim_name(caller.wait, parent, name)?;
         let [path] = &claim.paths;
-        let (entry, allowed) = self.existing(self.request(caller, "rmdir"), path)?;
-        self.check_no_overlay(path, &entry)?;
+        let request = self.request(caller, "rmdir");
+        let (entry, allowed) = self.existing(request, path)?;
+        self.make_removable(request, path, &entry)?;
         self.keep_remains(parent, name, path, &entry, false);
         fs::unlinkat(self.dir_of(&allowed, entry.layer)?.0, name, AtFlags::REMOVEDIR)?;
         if let (Layer::Project, Ok((above, _))) = (entry.layer, self.overlay.parent(path)) {
             let _ = fs::unlinkat(above, name, AtFlags::REMOVEDIR);
+        }
+        if entry.layer == Layer::Project {
+            self.remove_private_mirror(path);
         }
         self.nodes.lock().unlink(parent, name);
         self.entry_changed(path, entry.layer);
         Ok(())
     }
 
-    /// A directory that holds private copies or the agent's `.git` is not empty, although the real one may be.
-    pub(super) fn check_no_overlay(&self, dir: &Path, entry: &Entry) -> Answer<()> {
+    /// Makes the real directory empty exactly if the view's is. The view's may hold things that are kept in the state,
+    /// and the real one may hold the user's side of a private directory.
+    pub(super) fn make_removable(&self, request: Request, dir: &Path, entry: &Entry) -> Answer<()> {
         if entry.layer == Layer::Project && entry.stat.is_dir() {
             for name in self.overlay_names(dir)? {
                 if matches!(self.resolve(&dir.join(name))?, Resolved::Entry(_)) {
-                    return Err(Fault::new(Errno::NOTEMPTY, "it holds a private copy or a .git"));
+                    return Err(Fault::new(Errno::NOTEMPTY, "it holds something of the agent's own"));
                 }
             }
+            self.clear_real_private_dirs(request, dir)?;
         }
         Ok(())
     }

@@ -45,6 +45,8 @@ pub(super) enum Layer {
     Private,
     /// Below a `.git`, in the overlay.
     Git,
+    /// A private directory, or something in one.
+    PrivateDir,
 }
 
 /// A regular file's mask, shared by its handles.

@@ -180,9 +180,9 @@ impl View {
             .filter(|&id| nodes.get(id).is_ok_and(|node| node.kind == FileType::Directory));
         let layer = dir.and_then(|id| nodes.get(id).ok()).map(|node| node.layer);
         // In the project, the watch knows a directory's path best, since the node table may be behind an outside move.
-        // In the overlay it does not follow moves at all.
+        // In the state it does not follow moves at all.
         let dir_path = dir
-            .filter(|_| layer == Some(Layer::Git))
+            .filter(|_| matches!(layer, Some(Layer::Git | Layer::PrivateDir)))
             .and_then(|id| nodes.path(id).ok())
             .unwrap_or_else(|| change.dir_path.clone());
         drop(nodes);
@@ -195,8 +195,13 @@ impl View {
 
         let path = dir_path.join(name);
         let renamed = change.appeared() || change.vanished();
-        if change.is_dir() && change.appeared() && !is_git_path(&path) {
+        if change.is_dir() && change.appeared() && !is_git_path(&path) && layer != Some(Layer::PrivateDir) {
             self.survey(&path);
+        }
+        if renamed || change.written() {
+            self.builds.sources.note_outside_write();
+        } else if self.masker.tree().stat(&path).is_ok_and(|stat| self.builds.sources.was_redated(&stat)) {
+            return Ok(());
         }
         let _relinking = self.relinking.lock();
         // Resolving a protected file also learns its values, and protects it under its other names.
@@ -252,8 +257,9 @@ impl View {
         match now {
             Resolved::Hidden(..) => {}
             Resolved::Absent => {
-                let was_visible =
-                    self.masker.protected.verdict(path, change.is_dir()).cover != Cover::Hidden && !is_git_path(path);
+                let was_visible = self.masker.protected.verdict(path, change.is_dir()).cover != Cover::Hidden
+                    && !is_git_path(path)
+                    && !(change.is_dir() && self.builds.private.rule(path, None).is_some());
                 if change.vanished() && was_visible {
                     replay(
                         Happened::Removed,
@@ -261,7 +267,7 @@ impl View {
                     );
                 }
             }
-            Resolved::Entry(entry) if entry.layer == Layer::Git || entry.has_copy => {}
+            Resolved::Entry(entry) if matches!(entry.layer, Layer::Git | Layer::PrivateDir) || entry.has_copy => {}
             Resolved::Entry(entry) => {
                 let kind = entry.stat.kind();
                 let has_news = kind == FileType::RegularFile && (entry.layer == Layer::Project || entry.stat.size > 0);

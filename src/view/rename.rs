@@ -14,10 +14,11 @@ use super::files::Body;
 use super::ids::NodeId;
 use super::names::Admitted;
 use super::nodes::Layer;
+use super::private_dirs::apart;
 use super::request::{Caller, LINKED, Request};
 use super::resolve::{Entry, Resolved};
 use crate::audit::Action;
-use crate::backing::{self, Draft, Errno, FileId, Io, Stat, present};
+use crate::backing::{self, Draft, Errno, FileId, Io, Stat, Tree, present};
 use crate::detect::Kind;
 use crate::fault::{Answer, Fault, Wait};
 use crate::mask::{FileMask, QUICK, Writable};
@@ -112,7 +113,7 @@ impl View {
             }
             _ => {
                 if let Some(old) = &old {
-                    self.check_replaceable(&forward, old)?;
+                    self.check_replaceable(request, &forward, old)?;
                     self.keep_remains(to.parent, to.name, to.path, old, false);
                 }
                 if let Some((rule, path)) =
@@ -128,6 +129,8 @@ impl View {
                 }
                 if forward.layer == entry.layer {
                     self.move_entry(request, &forward, &mut moving, flags)
+                } else if forward.layer == Layer::PrivateDir {
+                    self.adopt_cache((from.parent, from.name, from.path), (to.parent, to.name, to.path), &entry)
                 } else {
                     self.move_across(request, &forward, &mut moving)
                 }
@@ -143,6 +146,16 @@ impl View {
         mask: &FileMask,
     ) -> Answer<Move<'a>> {
         let Admitted { allowed: may_arrive, layer, verdict } = self.admit(request, to.path, entry.stat.kind())?;
+        if (layer == Layer::PrivateDir) != (entry.layer == Layer::PrivateDir) {
+            // EXDEV makes `mv` copy what it sees and delete the source, which must not happen to what is protected.
+            let holds_protected = entry.layer == Layer::Project && self.masker.protected.any_below(from.path);
+            if let Some(rule) = mask.rule().map(|rule| &**rule).or(holds_protected.then_some("holds protected files")) {
+                return Err(request.refuse(from.path, rule, Errno::PERM));
+            }
+            if entry.layer != Layer::Project || !entry.stat.is_dir() || self.builds.private.holds(to.path) {
+                return Err(apart());
+            }
+        }
         if (layer == Layer::Git) != (entry.layer == Layer::Git) {
             // EXDEV makes `mv` copy what it sees and delete the source, which only a `.git` can afford.
             return Err(if entry.layer == Layer::Git {
@@ -157,12 +170,12 @@ impl View {
         Ok(Move { from, to, entry, may_leave, may_arrive, layer, verdict })
     }
 
-    fn check_replaceable(&self, moved: &Move, old: &Entry) -> Answer<()> {
+    fn check_replaceable(&self, request: Request, moved: &Move, old: &Entry) -> Answer<()> {
         match (moved.entry.stat.is_dir(), old.stat.is_dir()) {
             (true, false) => Err(Fault::new(Errno::NOTDIR, "a directory cannot replace a file")),
             (false, true) => Err(Fault::new(Errno::ISDIR, "a file cannot replace a directory")),
             _ if old.layer != moved.layer => Err(Fault::new(Errno::PERM, "a link makes the new name an emptied file")),
-            _ => self.check_no_overlay(moved.to.path, old),
+            _ => self.make_removable(request, moved.to.path, old),
         }
     }
 
@@ -171,7 +184,7 @@ impl View {
         let first = moves[0];
         let (from, to) = (self.dir_of(&first.may_leave, first.layer)?, self.dir_of(&first.may_arrive, first.layer)?);
         let _relinking = self.relinking.lock();
-        fs::renameat_with(from.0, from.1, to.0, to.1, flags)?;
+        backing::rename(from, to, flags)?;
         let mut nodes = self.nodes.lock();
         let ids = moves.map(|moved| nodes.unlink(moved.from.parent, moved.from.name));
         for (moved, id) in moves.into_iter().zip(ids) {
@@ -182,27 +195,45 @@ impl View {
     }
 
     fn move_entry(&self, request: Request, moved: &Move, mask: &mut FileMask, flags: RenameFlags) -> Answer<()> {
+        if moved.layer == Layer::PrivateDir {
+            return self.move_privately([moved], flags);
+        }
         let mut aftermath = self.before_move(request, moved, mask)?;
         self.masker.copy_record(moved.from.path, moved.to.path)?;
         let before = self.tree(moved.layer).stat(moved.from.path)?;
         let [id] = self.relink([moved], flags)?;
-        if moved.layer == Layer::Project && before.is_dir() {
-            self.move_mirror(moved.from.path, moved.to.path);
+        if moved.layer == Layer::Project {
+            self.builds.moved(moved.from.path, moved.to.path, before.is_dir());
+            if before.is_dir() {
+                self.move_mirrors(moved.from.path, moved.to.path);
+            }
         }
         aftermath.records.drain(..).for_each(|(path, record)| self.masker.vacate(&path, Some(record)));
         self.masker.vacate(moved.from.path, None);
         self.after_move(request, moved, id, &before, mask, aftermath)
     }
 
+    /// Nothing in a private directory is masked, and what the store knows of its paths is about the user's files.
+    fn move_privately<const N: usize>(&self, moves: [&Move; N], flags: RenameFlags) -> Answer<()> {
+        self.relink(moves, flags)?;
+        [moves[0].from, moves[0].to].iter().for_each(|end| self.entry_changed(end.path, Layer::PrivateDir));
+        Ok(())
+    }
+
     fn exchange(&self, request: Request, mut sides: [(&Move, &mut FileMask); 2]) -> Answer<()> {
         let (one, other) = (sides[0].0, sides[1].0);
-        let has_mirror = |moved: &Move| moved.entry.stat.is_dir() && self.overlay.stat(moved.from.path).is_ok();
+        let has_mirror = |moved: &Move| {
+            moved.entry.stat.is_dir() && self.mirrors().iter().any(|tree| tree.stat(moved.from.path).is_ok())
+        };
         if one.layer != other.layer
             || one.layer != one.entry.layer
             || (one.layer == Layer::Project && (has_mirror(one) || has_mirror(other)))
         {
             // A filesystem that cannot exchange gives this errno too, and tools then fall back to two renames.
             return Err(Fault::new(Errno::INVAL, "private copies cannot take part in an exchange"));
+        }
+        if one.layer == Layer::PrivateDir {
+            return self.move_privately([one, other], RenameFlags::EXCHANGE);
         }
         let mut steps = Vec::new();
         for (moved, mask) in &mut sides {
@@ -211,6 +242,9 @@ impl View {
         self.masker.swap_records(one.from.path, other.from.path)?;
         let ids = self.relink([one, other], RenameFlags::EXCHANGE)?;
         for (((moved, mask), (aftermath, before)), id) in sides.into_iter().zip(steps).zip(ids) {
+            if moved.layer == Layer::Project && before.is_file() {
+                self.builds.literals.note_write(moved.to.path);
+            }
             self.after_move(request, moved, id, &before, mask, aftermath)?;
         }
         Ok(())
@@ -309,15 +343,25 @@ impl View {
         Ok(())
     }
 
-    /// Takes the private copies and `.git` directories along with their real directory.
-    fn move_mirror(&self, from: &Path, to: &Path) {
-        let moved = present(self.overlay.stat(from)).and_then(|mirror| {
-            let Some(_) = mirror else { return Ok(()) };
-            let (from, to) = (self.overlay.parent(from)?, self.overlay.make_parent(to)?);
-            fs::renameat(from.0, from.1, to.0, to.1)
-        });
-        if let Err(errno) = moved {
-            tracing::warn!("the private copies below {} stay under that name: {errno}", crate::text::shown(from));
+    /// The trees in the state that mirror the project's directories.
+    fn mirrors(&self) -> [&Tree; 2] {
+        [&self.overlay, &self.builds.private_tree]
+    }
+
+    /// Takes the private copies, private directories and `.git` directories along with their real directory.
+    fn move_mirrors(&self, from: &Path, to: &Path) {
+        self.remove_private_mirror(to);
+        for tree in self.mirrors() {
+            let moved = present(tree.stat(from)).and_then(|mirror| {
+                let Some(_) = mirror else { return Ok(()) };
+                backing::rename(tree.parent(from)?, tree.make_parent(to)?, RenameFlags::empty())
+            });
+            if let Err(errno) = moved {
+                tracing::warn!(
+                    "the agent's own files below {} stay under that name: {errno}",
+                    crate::text::shown(from)
+                );
+            }
         }
     }
 
@@ -352,6 +396,9 @@ impl View {
         self.keep_remains(from.parent, from.name, from.path, entry, true);
         self.remove_file(&moved.may_leave, entry.layer)?;
         self.entry_changed(to.path, moved.layer);
+        if moved.layer == Layer::Project {
+            self.builds.literals.note_write(to.path);
+        }
         let mut nodes = self.nodes.lock();
         nodes.unlink(to.parent, to.name);
         let id = nodes.unlink(from.parent, from.name);

@@ -15,6 +15,7 @@ use super::ids::NodeId;
 use super::nodes::{Layer, Nodes, Remains};
 use super::request::Caller;
 use crate::backing::{self, Errno, Stat, present};
+use crate::builds::Origin;
 use crate::fault::{Answer, Fault, Wait};
 use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Verdict};
@@ -75,10 +76,15 @@ impl View {
 
     /// `real` is what the project has at `path`, unless the path is a git one.
     pub(super) fn resolve_known(&self, path: &Path, real: Option<Stat>) -> Answer<Resolved> {
+        let protected = &self.masker.protected;
+        if let Some(resolved) = self.resolve_private(path, real.as_ref())? {
+            // The values of a protected file in the real directory must still be masked everywhere else.
+            real.inspect(|stat| self.masker.known.learn(protected.note(path, stat, &protected.verdict_of(path, stat))));
+            return Ok(resolved);
+        }
         if is_git_path(path) {
             return self.resolve_git(path);
         }
-        let protected = &self.masker.protected;
         let verdict =
             real.as_ref().map_or_else(|| protected.verdict(path, false), |stat| protected.verdict_of(path, stat));
         if let Some(stat) = &real {
@@ -130,10 +136,17 @@ impl View {
                 Ok(Lookup::Found(attr))
             }
             // The kernel never caches a failure, so each attempt reaches the log.
-            Resolved::Hidden(rule) => Err(self.request(caller, "lookup").hide(path, &rule)),
+            Resolved::Hidden(rule) => {
+                if !is_git_path(path) {
+                    self.builds.sources.note_read(path, Origin::Covered, caller.pid);
+                }
+                Err(self.request(caller, "lookup").hide(path, &rule))
+            }
             Resolved::Absent => {
-                // Another mount can make a private copy, or a `.git`, with no event in this directory.
-                let in_overlay = name == ".git" || self.masker.protected.verdict(path, false).cover == Cover::Emptied;
+                // Another mount can make a private copy, a private directory or a `.git` with no event in this directory.
+                let in_overlay = name == ".git"
+                    || self.masker.protected.verdict(path, false).cover == Cover::Emptied
+                    || (!self.builds.private.holds(path) && self.builds.private.rule(path, None).is_some());
                 let watched = self.nodes.lock().get(parent)?.watched;
                 Ok(Lookup::Absent(if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL }))
             }
@@ -176,7 +189,12 @@ impl View {
         let mut nodes = self.nodes.lock();
         let id = nodes.intern(parent, name, &entry.stat, entry.layer);
         nodes.get_mut(id)?.watched = watched;
-        self.attr(&mut nodes, id, entry.stat, entry.has_copy)
+        let mut attr = self.attr(&mut nodes, id, entry.stat, entry.has_copy)?;
+        if entry.layer == Layer::PrivateDir && nodes.get(parent)?.layer == Layer::Project {
+            // Nothing reports it when another mount removes this directory, or a rename above it ends its privacy.
+            attr.ttl = UNWATCHED_TTL;
+        }
+        Ok(attr)
     }
 
     pub(super) fn attr(&self, nodes: &mut Nodes, id: NodeId, mut stat: Stat, is_copy: bool) -> Answer<Attr> {
@@ -188,6 +206,7 @@ impl View {
         };
         let node = nodes.get_mut(id)?;
         node.size_and_time = size_and_time(&stat);
+        self.builds.sources.show(&mut stat);
         if self.options.own_ids {
             (stat.uid, stat.gid) = self.owner;
         }
@@ -243,7 +262,7 @@ impl View {
     /// link made outside; then the node must not reach it.
     pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Answer<Verdict> {
         match layer {
-            Layer::Git => Ok(Verdict::default()),
+            Layer::Git | Layer::PrivateDir => Ok(Verdict::default()),
             Layer::Private => Ok(self.masker.protected.verdict(path, false)),
             Layer::Project => Some(self.masker.protected.verdict_of(path, stat))
                 .filter(|verdict| verdict.cover == Cover::Visible)
@@ -252,7 +271,7 @@ impl View {
     }
 
     pub(super) fn is_scanned(&self, layer: Layer, verdict: &Verdict) -> bool {
-        self.masker.masks && layer != Layer::Git && verdict.unscanned.is_none()
+        self.masker.masks && matches!(layer, Layer::Project | Layer::Private) && verdict.unscanned.is_none()
     }
 }
 

@@ -92,6 +92,7 @@ impl Sandbox {
         let init = init;
 
         let (hosts, role) = (spec.hosts.clone(), spec.role);
+        let task = (role == Role::Task).then(|| spec.home.clone());
         let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
         let order = || {
             let (plan, openings, private_home) = plan(project, places, spec)?;
@@ -103,7 +104,7 @@ impl Sandbox {
         // To save time, the root directory is planned and built while the session walks the project and prepares git.
         let (ordered, session) = std::thread::scope(|scope| {
             let ordered = scope.spawn(order);
-            let session = Session::start(project, Options { role, own_ids: true, ..Options::default() });
+            let session = Session::start(project, Options { role, task, own_ids: true, ..Options::default() });
             (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
         });
         let ((openings, private_home), session) = (ordered?, session?);
