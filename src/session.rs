@@ -20,7 +20,7 @@ use crate::text::{count, shown};
 use crate::view::{self, Git, Outside, View};
 use crate::{explain, review};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Options {
     pub read_only: bool,
     pub no_redact: bool,
@@ -28,6 +28,8 @@ pub(crate) struct Options {
     /// Show every file as the daemon's own, for a user namespace that maps no other id.
     pub own_ids: bool,
     pub role: Role,
+    /// For a task, the name under which it keeps its own private directories.
+    pub task: Option<String>,
 }
 
 /// What happened while a view was served.
@@ -67,7 +69,8 @@ impl Session {
             view_to_tell.get().and_then(Weak::upgrade).inspect(|view| view.shadow_changed(path));
         };
         let (shadow, git) = start_git(project, &options, &masker, &log, Arc::new(changed));
-        let view_options = view::Options { read_only: options.read_only, own_ids: options.own_ids, git };
+        let view_options =
+            view::Options { read_only: options.read_only, own_ids: options.own_ids, git, task: options.task.clone() };
         let view = Arc::new(View::new(project, masker.clone(), log.clone(), outside, view_options)?);
         let _ = later_view.set(Arc::downgrade(&view));
         let poke = {
@@ -105,7 +108,11 @@ impl Session {
 
     fn serve_on(&self, connection: Connection, ended: impl FnOnce() + Send + 'static) -> Result<()> {
         fuse::serve(self.view.clone(), connection, ended)?;
-        for (name, work) in [("watch", View::keep_watching as fn(&View)), ("own-secrets", View::keep_recording)] {
+        for (name, work) in [
+            ("watch", View::keep_watching as fn(&View)),
+            ("own-secrets", View::keep_recording),
+            ("placeholders", View::keep_searching),
+        ] {
             let view = self.view.clone();
             std::thread::Builder::new()
                 .name(name.into())
@@ -137,24 +144,27 @@ impl Session {
 
     /// Why `path`, relative to the project, looks as it does. It never tells whether a hidden path exists.
     pub fn explain(&self, path: &Path) -> String {
-        explain::explain(&self.masker, &self.project.policy, path, explain::Reader::Agent).to_string()
+        explain::explain(&self.masker, &self.project.policy, self.view.private_dirs(), path, explain::Reader::Agent)
+            .to_string()
     }
 
     /// Lands the last commits and writes out what is pending. The view may still be mounted.
     pub fn finish(&self) -> Outcome {
         self.view.close();
+        let sources_are_past = self.view.finish_outputs();
         if let Some(shadow) = &self.shadow {
             shadow.finish();
         }
         self.log.flush();
-        let pending = review::pending(&self.project, &self.masker).map_or_else(
-            |error| {
-                tracing::warn!("{error}");
-                0
-            },
-            |items| items.len(),
-        );
-        Outcome { counts: self.log.counts(), pending }
+        let items = review::pending(&self.project, &self.masker)
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .unwrap_or_default();
+        if let Some(summary) = review::placeholder_summary(&items).filter(|_| self.options.role == Role::Agent) {
+            tracing::warn!("{summary}");
+        }
+        // A build that starts right after this must not find a file from the future. The wait is a second at most.
+        std::thread::sleep(sources_are_past.saturating_duration_since(std::time::Instant::now()));
+        Outcome { counts: self.log.counts(), pending: items.len() }
     }
 }
 

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 
 .ci/need.sh cc=build-essential /usr/bin/fusermount3=fuse3 /usr/bin/git=git ip=iproute2 unshare=util-linux \
     script=bsdutils /usr/bin/rg=ripgrep /usr/bin/vim=vim /usr/bin/sqlite3=sqlite3 /usr/bin/python3=python3 \
-    inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl /usr/bin/perl=perl /usr/bin/pass=pass /usr/bin/gpg=gnupg
+    inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl /usr/bin/perl=perl /usr/bin/pass=pass /usr/bin/gpg=gnupg \
+    make=make bindfs=bindfs
 
 everything=()
 if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then
@@ -14,6 +15,7 @@ if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then
     tools=${CARGO_TARGET_DIR:-$PWD/target}/tmp/tools
     [[ -x $tools/bin/pjdfstest && -x $tools/bin/fsx ]] || cargo install --quiet --force --root "$tools" pjdfstest@0.2.2 fsx@0.3.2
     [[ -x $tools/bin/pnpm ]] || npm install --silent --global --prefix "$tools" pnpm@9
+    [[ -x $tools/bin/tsc && -x $tools/bin/vite ]] || npm install --silent --global --prefix "$tools" typescript@5 vite@6
     ((EUID == 0)) || set -- --config 'target."cfg(all())".runner="sudo --preserve-env"' "$@"
     everything=(-- --include-ignored)
 fi

@@ -6,17 +6,19 @@
 //! that counts whole seconds too, it covers every write until then, and it holds if the daemon is killed.
 //!
 //! The view goes on showing the times that a source had before, so the agent's tools and watchers notice nothing. Both
-//! times are kept in `builds/sources.json` in the state directory, which all sessions of the project share.
+//! times are kept in `builds/sources.jsonl` in the state directory, which all sessions of the project share.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use bstr::ByteSlice;
 use globset::{GlobBuilder, GlobSet};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
@@ -26,19 +28,25 @@ use serde::{Deserialize, Serialize};
 use super::tools::{is_editor, is_log, looks_like_output};
 use super::tracked::Tracked;
 use super::{move_entries, open};
-use crate::backing::{self, Draft, Io, Stamp, Stat, Tree};
+use crate::backing::{self, Io, Stamp, Stat, Tree};
 use crate::error::Result;
 use crate::project::Project;
 use crate::text;
 
-const RECORD: &str = "sources.json";
+const RECORD: &str = "sources.jsonl";
 const LOCK: &str = "sources.lock";
 
 /// All times here are nanoseconds since 1970.
 const SECOND: i64 = 1_000_000_000;
 
 /// Sources get times a microsecond apart, counting down from this far into the second.
-const FIRST_PLACE: i64 = 10_000_000;
+const FIRST_PLACE: i64 = 1_000_000;
+
+/// Any further sources share the last place, so that a new source moves only a few others.
+const PLACES: usize = 64;
+
+/// The kernel dates files by a clock that can lag this far behind.
+const TICK: i64 = 10_000_000;
 
 /// A redating, a write outside and a write of the agent's that follow each other this closely make one round of what
 /// may be a loop between two watchers.
@@ -92,9 +100,13 @@ struct Source {
 #[derive(Default)]
 struct State {
     sources: BTreeMap<PathBuf, Source>,
-    /// The record's stamp when it was last read or written.
+    /// The record's stamp and length when it was last read or written.
     record: Stamp,
-    unsaved: bool,
+    lines: usize,
+    /// The sources that have changed since then.
+    unsaved: Vec<PathBuf>,
+    /// The agent has written something in this session that may be an output.
+    has_output: bool,
     /// Every source is newer than a file that is written before this time, unless one of the two flags below is set.
     until: i64,
     /// There is a new source.
@@ -117,8 +129,8 @@ pub(crate) struct Sources {
     /// The files that tasks pin. A running task is stopped if one of them is touched, so they wait for the session's end.
     pinned: GlobSet,
     state: Mutex<State>,
-    /// The sources that the view shows with other times, by inode number and real mtime.
-    redated: RwLock<FxHashMap<(u64, i64), Source>>,
+    /// The sources that the view shows with other times, by inode number, each in its last two versions.
+    redated: RwLock<FxHashMap<u64, [Source; 2]>>,
     written_outside: AtomicBool,
 }
 
@@ -143,7 +155,7 @@ impl Sources {
     /// Gives `stat` the times that the view shows.
     pub fn show(&self, stat: &mut Stat) {
         let real = Version::of(stat);
-        let Some(source) = self.redated.read().get(&(real.ino, real.mtime)).copied() else { return };
+        let Some(source) = self.redated_as(real) else { return };
         let shown = source.shown_for(real);
         (stat.mtime, stat.ctime) = (timespec(shown.mtime), timespec(shown.ctime));
     }
@@ -155,7 +167,15 @@ impl Sources {
         let _lock = self.lock();
         self.load(&mut state);
         let real = Version::of(stat);
-        self.redated.read().get(&(real.ino, real.mtime)).is_some_and(|source| source.real == real)
+        self.redated_as(real).is_some_and(|source| source.real == real)
+    }
+
+    fn redated_as(&self, real: Version) -> Option<Source> {
+        self.redated.read().get(&real.ino)?.iter().find(|source| source.is(real)).copied()
+    }
+
+    pub fn has(&self, path: &Path) -> bool {
+        self.state.lock().sources.contains_key(path)
     }
 
     pub fn note_outside_write(&self) {
@@ -163,7 +183,7 @@ impl Sources {
     }
 
     /// Learns that the process `pid` has tried to read the protected file at `path`.
-    pub fn note_read(&self, path: &Path, origin: Origin, pid: u32) {
+    pub fn note_read(&self, path: &Path, origin: Origin, pid: u32, restamp: Restamp) {
         let Some((_, stat)) = self.locate(path, matches!(origin, Origin::Covered)) else { return };
         let real = Version::of(&stat);
         let known = self.state.lock().sources.get(path).copied();
@@ -177,31 +197,44 @@ impl Sources {
             Origin::Masked(file) if looks_like_output(path, file) => return,
             Origin::Masked(_) => Rank::Untracked(real.mtime),
         };
-        let mut state = self.state.lock();
-        // The file may have been redated since it was looked at, by this session or by another.
-        let _lock = self.lock();
-        self.load(&mut state);
-        let Some((_, stat)) = self.locate(path, rank == Rank::Covered) else { return };
-        let real = Version::of(&stat);
-        let source = state.sources.entry(path.to_owned()).or_insert(Source { rank, real, shown: real });
-        (source.real, source.shown) = (real, source.shown_for(real));
-        (state.unsaved, state.incomplete) = (true, true);
+        self.update(&mut self.state.lock(), |state| {
+            // The file may have been redated since it was looked at, by this session or by another.
+            let Some((_, stat)) = self.locate(path, rank == Rank::Covered) else { return };
+            let real = Version::of(&stat);
+            let source = state.sources.entry(path.to_owned()).or_insert(Source { rank, real, shown: real });
+            (source.real, source.shown) = (real, source.shown_for(real));
+            state.unsaved.push(path.to_owned());
+            state.incomplete = true;
+            // With `tool < .env > out`, the output is made first, and an empty source may never cause a write to it.
+            if state.has_output {
+                state.until = state.until.max(next_second(now()));
+                self.redate(state, restamp, |source, _| !self.is_pinned(source));
+                (state.incomplete, state.left_out) = (false, false);
+            }
+        });
     }
 
-    /// Called when the process `pid` has changed a file, before its request is answered. `path` is `None` for a file
-    /// that the user's tools never see, which can still carry a source's content into a later session.
-    pub fn note_write(&self, path: Option<&Path>, pid: u32, restamp: Restamp) {
+    /// Called when the process `pid` has changed the project's file at `path`, before its request is answered.
+    pub fn note_write(&self, path: &Path, pid: u32, restamp: Restamp) {
+        if is_log(path) {
+            return;
+        }
         let (state, now) = (&mut *self.state.lock(), now());
-        let Some(path) = path.filter(|path| !is_log(path) && !state.sources.is_empty()) else {
-            return self.save_changes(state);
-        };
+        state.has_output = state.has_output || !is_editor(pid);
+        if state.sources.is_empty() {
+            return;
+        }
         // A source that has just been written is newer than every output, but for those that were redated too.
-        let rank = state.sources.get(path).map(|source| source.rank);
+        let rank = state.sources.get_mut(path).map(|source| {
+            // The time that veilfs gave it is gone.
+            (source.real.mtime, source.shown.mtime) = (0, 0);
+            source.rank
+        });
         let is_overtaken = rank.is_some_and(|rank| state.sources.values().any(|other| other.rank > rank));
         state.left_out |= rank.is_some();
         if now >= state.until {
             if is_editor(pid) {
-                return self.save_changes(state);
+                return;
             }
             state.until = self.next_until(state, now);
         } else if !(state.incomplete || is_overtaken || (state.left_out && rank.is_none())) {
@@ -227,7 +260,6 @@ impl Sources {
     pub fn finish(&self, restamp: Restamp) -> Instant {
         let (state, now) = (&mut *self.state.lock(), now());
         if state.until == 0 {
-            self.save_changes(state);
             return Instant::now();
         }
         state.until = state.until.min(next_second(now));
@@ -235,8 +267,7 @@ impl Sources {
         let is_due = |path: &Path, source: &Source| self.is_pinned(path) || source.real.mtime > far_ahead;
         self.update(state, |state| self.redate(state, restamp, is_due));
         let latest = state.sources.values().filter(|it| it.real != it.shown).map(|it| it.real.mtime).max();
-        // The kernel dates files by a clock that can lag a tick behind.
-        let wait = latest.map_or(0, |latest| latest.min(state.until + FIRST_PLACE) + FIRST_PLACE - now);
+        let wait = latest.map_or(0, |latest| latest.min(state.until + FIRST_PLACE) + TICK - now);
         Instant::now() + Duration::from_nanos(wait.max(0) as u64)
     }
 
@@ -246,7 +277,10 @@ impl Sources {
 
     pub(super) fn moved(&self, from: &Path, to: &Path) {
         let mut state = self.state.lock();
-        state.unsaved |= !move_entries(&mut state.sources, from, to).is_empty();
+        let moved = move_entries(&mut state.sources, from, to);
+        if !moved.is_empty() {
+            self.update(&mut state, |state| state.unsaved.extend(moved));
+        }
     }
 
     /// Gives each source that is `chosen` its place at the start of the second `state.until`.
@@ -255,8 +289,11 @@ impl Sources {
         ranks.sort_unstable();
         ranks.dedup();
         for (path, source) in state.sources.iter_mut().filter(|(path, source)| chosen(path, source)) {
-            let place = ranks.partition_point(|&rank| rank < source.rank) as i64;
-            let wanted = state.until + (FIRST_PLACE - place * 1000).max(0);
+            let place = ranks.partition_point(|&rank| rank < source.rank).min(PLACES) as i64;
+            let wanted = state.until + FIRST_PLACE - place * 1000;
+            if source.real.mtime == wanted {
+                continue;
+            }
             let Some((file, stat)) = self.locate(path, source.rank == Rank::Covered) else { continue };
             let real = Version::of(&stat);
             let shown = source.shown_for(real);
@@ -268,10 +305,12 @@ impl Sources {
             let times = Timestamps { last_access: stat.atime, last_modification: timespec(wanted) };
             let change = || fs::utimensat(fs::CWD, backing::by_descriptor(&file), &times, AtFlags::empty());
             // The view must show the old mtime from the moment at which the file has the new one.
-            let coming = Source { real: Version { mtime: wanted, ..real }, shown, ..*source };
-            self.redated.write().insert((real.ino, wanted), coming);
+            self.publish([Source { real: Version { mtime: wanted, ..real }, shown, ..*source }].iter());
             match restamp(&file, &change).and_then(|()| Stat::of(&file)) {
-                Ok(after) => (source.real, source.shown, state.unsaved) = (Version::of(&after), shown, true),
+                Ok(after) => {
+                    (source.real, source.shown) = (Version::of(&after), shown);
+                    state.unsaved.push(path.clone());
+                }
                 Err(errno) if !std::mem::replace(&mut state.has_warned, true) => tracing::warn!(
                     "cannot make {} newer than the agent's outputs ({errno}); build from scratch before you use them",
                     text::shown(path)
@@ -297,21 +336,15 @@ impl Sources {
         let _lock = self.lock();
         self.load(state);
         change(state);
-        if std::mem::take(&mut state.unsaved) {
-            self.publish(state);
-            match self.save(state) {
-                Ok(stamp) => state.record = stamp,
-                Err(errno) if !std::mem::replace(&mut state.has_warned, true) => tracing::warn!(
-                    "cannot write builds/{RECORD} in the state directory ({errno}), so the next session may build anew"
-                ),
-                Err(_) => {}
-            }
+        let changed = std::mem::take(&mut state.unsaved);
+        if changed.is_empty() {
+            return;
         }
-    }
-
-    fn save_changes(&self, state: &mut State) {
-        if state.unsaved {
-            self.update(state, |_| {});
+        self.publish(changed.iter().filter_map(|path| state.sources.get(path)));
+        if let Err(errno) = self.save(state, &changed)
+            && !std::mem::replace(&mut state.has_warned, true)
+        {
+            tracing::warn!("cannot write builds/{RECORD} in the state directory ({errno}); the agent may build twice");
         }
     }
 
@@ -325,38 +358,56 @@ impl Sources {
     }
 
     /// Takes in the record, if another session has written it. A source that has changed since is left out, because
-    /// every tool will read it again. A damaged record counts as empty.
+    /// every tool will read it again. So is a damaged line.
     fn load(&self, state: &mut State) {
         let Some(stat) = self.dir.stat(Path::new(RECORD)).ok().filter(|stat| stat.stamp() != state.record) else {
             return;
         };
         let text = self.dir.read(Path::new(RECORD), u64::MAX).unwrap_or_default();
-        for (path, source) in serde_json::from_slice::<Vec<(OsString, Source)>>(&text).unwrap_or_default() {
+        let lines = text.lines().filter_map(|line| serde_json::from_slice(line).ok());
+        for (path, source) in lines.collect::<BTreeMap<OsString, Source>>() {
             let now = self.locate(Path::new(&path), source.rank == Rank::Covered).map(|(_, stat)| Version::of(&stat));
             if now.is_some_and(|now| source.is(now)) {
                 state.incomplete |= state.sources.insert(path.into(), source).is_none();
             }
         }
-        state.record = stat.stamp();
-        self.publish(state);
+        (state.record, state.lines) = (stat.stamp(), text.lines().count());
+        self.publish(state.sources.values());
     }
 
-    fn publish(&self, state: &State) {
+    /// Makes the view show the old times of these sources. It goes on doing so for each one's previous real mtime too,
+    /// since a request may have read the file's attributes just before they changed.
+    fn publish<'a>(&self, sources: impl Iterator<Item = &'a Source>) {
         let mut redated = self.redated.write();
-        // A request may have read a file's attributes just before it was redated again, so earlier times stay a while.
-        let latest = redated.keys().map(|(_, mtime)| *mtime).max().unwrap_or(0);
-        redated.retain(|(_, mtime), _| *mtime > latest - 2 * ROUND);
-        let sources = state.sources.values().filter(|source| source.real != source.shown);
-        redated.extend(sources.map(|source| ((source.real.ino, source.real.mtime), *source)));
+        for source in sources.filter(|source| source.real != source.shown) {
+            let [latest, previous] = redated.entry(source.real.ino).or_insert([*source; 2]);
+            if !latest.is(source.real) {
+                *previous = *latest;
+            }
+            *latest = *source;
+        }
     }
 
-    /// The record is not synced to disk, since losing it costs the agent one build at most.
-    fn save(&self, state: &State) -> Io<Stamp> {
-        let sources: Vec<_> = state.sources.iter().map(|(path, source)| (path.as_os_str(), source)).collect();
-        let draft = Draft::new(self.dir.as_fd(), 0o600)?;
-        backing::write_all_at(&draft.file, &serde_json::to_vec(&sources).map_err(|_| backing::Errno::INVAL)?, 0)?;
-        draft.finish(RECORD.as_ref(), fs::RenameFlags::empty())?;
-        Ok(Stat::of(&draft.file)?.stamp())
+    /// Adds a line to the record for each of the `changed` sources, or writes it anew once most of its lines are old. It
+    /// is not synced to disk, since losing it costs the agent one build at most.
+    fn save(&self, state: &mut State, changed: &[PathBuf]) -> Io<()> {
+        let is_anew = state.lines > 2 * state.sources.len() + 100;
+        let paths: Vec<&PathBuf> = if is_anew { state.sources.keys().collect() } else { changed.iter().collect() };
+        let mut text = Vec::new();
+        for (path, source) in paths.iter().filter_map(|path| Some((path.as_os_str(), state.sources.get(*path)?))) {
+            serde_json::to_writer(&mut text, &(path, source)).map_err(|_| backing::Errno::INVAL)?;
+            text.push(b'\n');
+        }
+        let record = Path::new(RECORD);
+        if is_anew {
+            self.dir.replace(record, &text, 0o600)?;
+        } else {
+            let file = self.dir.open(record, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)?;
+            File::from(file).write_all(&text).map_err(backing::errno)?;
+        }
+        state.lines = paths.len() + if is_anew { 0 } else { state.lines };
+        state.record = self.dir.stat(record)?.stamp();
+        Ok(())
     }
 }
 

@@ -110,7 +110,7 @@ impl View {
         let claim = self.claim_node(caller.wait, id)?;
         let emptied = self.private_entry(id)?;
         if let Some((path, entry)) = &emptied {
-            self.builds.sources.note_read(path, Origin::Covered, caller.pid);
+            self.note_source(caller, path, Origin::Covered);
             if is_writing(flags) {
                 self.copy_up(&request.may_change(path, entry.layer, &entry.verdict, Errno::ACCESS)?, entry)?;
             } else if !entry.has_copy {
@@ -162,7 +162,7 @@ impl View {
         if flags.contains(OFlags::TRUNC) {
             self.note_output(caller, id);
         } else if rule.is_some() && layer == Layer::Project && !flags.contains(OFlags::WRONLY) {
-            self.builds.sources.note_read(&path, Origin::Masked(&file), caller.pid);
+            self.note_source(caller, &path, Origin::Masked(&file));
         }
         let logged = emptied.is_some() || rule.is_some();
         Ok(Opened {
@@ -326,7 +326,7 @@ impl View {
             if let Some(rule) = mask.rule().filter(|_| !handle.logged.swap(true, Ordering::Relaxed)) {
                 // The file got its secret while it was open.
                 self.request(&handle.opener, "read").record(Action::Redacted, open.path, rule);
-                self.builds.sources.note_read(open.path, Origin::Masked(open.fd), caller.pid);
+                self.note_source(caller, open.path, Origin::Masked(open.fd));
             }
             place
         })

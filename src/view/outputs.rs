@@ -1,6 +1,7 @@
 //! Tells [`crate::builds`] what the agent reads and writes.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Instant;
 
 use super::View;
@@ -8,10 +9,18 @@ use super::ids::NodeId;
 use super::nodes::Layer;
 use super::request::Caller;
 use crate::backing::{Io, Stat};
+use crate::builds::Origin;
 use crate::fault::Wait;
 
 impl View {
-    /// Called when the agent has changed a file, before the request is answered. The caller holds no mask.
+    /// Called when the agent tries to read a protected file. A read-only view builds nothing, and so keeps no record.
+    pub(super) fn note_source(&self, caller: &Caller, path: &Path, origin: Origin) {
+        if !self.options.read_only {
+            self.builds.sources.note_read(path, origin, caller.pid, &|file, change| self.keeping_mask(file, change));
+        }
+    }
+
+    /// Called when the agent has changed a file, before the request is answered.
     pub(super) fn note_output(&self, caller: &Caller, id: NodeId) {
         let nodes = self.nodes.lock();
         let in_project = nodes.get(id).is_ok_and(|node| node.layer == Layer::Project);
@@ -19,8 +28,8 @@ impl View {
         drop(nodes);
         if let Some(path) = &path {
             self.builds.literals.note_write(path);
+            self.builds.sources.note_write(path, caller.pid, &|file, change| self.keeping_mask(file, change));
         }
-        self.builds.sources.note_write(path.as_deref(), caller.pid, &|file, change| self.keeping_mask(file, change));
     }
 
     /// Makes a change to a file's times without making its mask scan it again. A mask that is busy does scan again.

@@ -66,6 +66,22 @@ impl View {
         to: (NodeId, &OsStr),
         flags: RenameFlags,
     ) -> Answer<()> {
+        self.rename_entry(caller, from, to, flags)?;
+        // A save through a temporary file gives a source a new time, as a write in place does.
+        let moved = self.nodes.lock().child(to.0, to.1);
+        if let Some(id) = moved.filter(|_| self.path_in(to.0, to.1).is_ok_and(|path| self.builds.sources.has(&path))) {
+            self.note_output(caller, id);
+        }
+        Ok(())
+    }
+
+    fn rename_entry(
+        &self,
+        caller: &Caller,
+        from: (NodeId, &OsStr),
+        to: (NodeId, &OsStr),
+        flags: RenameFlags,
+    ) -> Answer<()> {
         if flags.contains(RenameFlags::WHITEOUT) {
             return Err(Fault::new(Errno::INVAL, "the view makes no whiteouts"));
         }

@@ -138,7 +138,7 @@ impl View {
             // The kernel never caches a failure, so each attempt reaches the log.
             Resolved::Hidden(rule) => {
                 if !is_git_path(path) {
-                    self.builds.sources.note_read(path, Origin::Covered, caller.pid);
+                    self.note_source(caller, path, Origin::Covered);
                 }
                 Err(self.request(caller, "lookup").hide(path, &rule))
             }

@@ -84,8 +84,10 @@ fn a_generated_file_with_a_secret_is_not_made_to_look_fresh() {
     isolated(|shop| {
         put(shop, "Makefile", "all: copy.yml dist/copy.yml\ncopy.yml dist/copy.yml: app.yml\n\tcp $< $@\n");
         shop.outside("mkdir dist; touch -d '1 hour ago' app.yml; make -s").ok();
-        shop.run("cat copy.yml dist/copy.yml; sed -i s/3000/4000/ app.yml; touch notes; echo '# more' >> app.yml").ok();
+        shop.run("cat copy.yml dist/copy.yml; sed -i s/3000/4000/ app.yml").ok();
         assert_eq!(shop.outside("make -s; cat copy.yml dist/copy.yml | grep -c 4000").ok(), "2\n");
+        shop.run("cat copy.yml dist/copy.yml; touch notes; echo '# 5000' >> app.yml").ok();
+        assert_eq!(shop.outside("make -s; cat copy.yml dist/copy.yml | grep -c 5000").ok(), "2\n");
     });
 }
 
