@@ -14,7 +14,7 @@ use crate::error::{Context, Result};
 use crate::fuse::mountpoint::{self, ConnectionId};
 use crate::project::Project;
 use crate::session::{Options, Outcome, Session};
-use crate::state::State;
+use crate::state::Keeper;
 use crate::sys::sentry::{self, Sentry};
 use crate::text::shown;
 
@@ -48,6 +48,7 @@ struct Ended(Mutex<bool>, Condvar);
 /// through the view.
 pub struct Mount {
     session: Session,
+    keeper: Keeper,
     at: PathBuf,
     connection: Option<ConnectionId>,
     device: Weak<OwnedFd>,
@@ -65,7 +66,7 @@ impl Mount {
         let at = mountpoint::prepare(at.as_ref(), &project.root)?;
         let sentry = Sentry::start().context(|| "cannot start the process that ends the view if veilfs is killed")?;
         project.state.subdir("mounts")?;
-        let path = messages_file(&project.state, &at);
+        let path = messages_file(project.state.dir(), &at);
         let open = || {
             let file = File::options().append(true).create(true).mode(0o600).open(&path)?;
             file.lock_shared()?;
@@ -75,6 +76,8 @@ impl Mount {
 
         let MountOptions { read_only, no_redact, allow_other, .. } = *options;
         let session = Session::start(&project, Options { read_only, no_redact, allow_other, ..Options::default() })?;
+        let store = session.masker().store.clone();
+        let keeper = Keeper::start(&project.state, move || store.keep())?;
         let ended = Arc::new(Ended::default());
         let signal = ended.clone();
         let device = Arc::downgrade(&sentry.device);
@@ -87,7 +90,7 @@ impl Mount {
             return Err(error);
         }
         let connection = mountpoint::connection_at(&at)?;
-        Ok(Self { session, at, connection, device, ended, outcome: Mutex::default(), messages })
+        Ok(Self { session, keeper, at, connection, device, ended, outcome: Mutex::default(), messages })
     }
 
     /// One line on what is protected and where the audit log is.
@@ -118,7 +121,10 @@ impl Mount {
             }
             self.ended.1.wait_while_for(&mut self.ended.0.lock(), |ended| !*ended, LAST_WRITES);
         }
-        let outcome = *outcome.get_or_insert_with(|| self.session.finish());
+        let outcome = *outcome.get_or_insert_with(|| {
+            self.keeper.finish();
+            self.session.finish()
+        });
         detached.map(|()| outcome)
     }
 
@@ -137,6 +143,6 @@ impl Drop for Mount {
 }
 
 /// The file that the daemon of the view at `at` keeps locked, and writes its warnings to when it has no terminal.
-pub(crate) fn messages_file(state: &State, at: &Path) -> PathBuf {
-    state.dir().join("mounts").join(format!("{}.log", &blake3::hash(at.as_os_str().as_bytes()).to_hex()[..16]))
+pub(crate) fn messages_file(state_dir: &Path, at: &Path) -> PathBuf {
+    state_dir.join("mounts").join(format!("{}.log", &blake3::hash(at.as_os_str().as_bytes()).to_hex()[..16]))
 }

@@ -4,9 +4,9 @@
 //! writer that is killed at any point leaves at worst one incomplete, or *torn*, line.
 
 use std::fs::{File, Permissions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
@@ -25,6 +25,7 @@ const KEEP_SECONDS: i64 = 30 * 24 * 3600;
 const TAIL_BYTES: u64 = 64 << 10;
 
 pub(super) struct Appender {
+    path: PathBuf,
     files: Files,
     file: File,
     /// The size of `file` and its last hash, just after this process last wrote to it.
@@ -36,7 +37,7 @@ impl Appender {
     pub fn open(path: &Path) -> io::Result<Self> {
         let files = Files::of(path)?;
         let file = open_current(&files)?;
-        Ok(Self { files, file, left: None, rotate_at: ROTATE_AT_BYTES })
+        Ok(Self { path: path.into(), files, file, left: None, rotate_at: ROTATE_AT_BYTES })
     }
 
     /// Writes either all of `records` or none. If another writer holds the lock for longer than `patience`, as it does
@@ -50,8 +51,34 @@ impl Appender {
             if written? {
                 return Ok(());
             }
-            self.file = open_current(&self.files)?;
+            self.file = match open_current(&self.files) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => self.bring_back()?,
+                opened => opened?,
+            };
             self.left = None;
+        }
+    }
+
+    /// Opens the log in the directory that has taken the place of its removed one. If the log is new there, it gets
+    /// the events of the removed file.
+    fn bring_back(&mut self) -> io::Result<File> {
+        let files = Files::of(&self.path)?;
+        let mut file = open_current(&files)?;
+        if file.try_lock().is_ok() {
+            if file.metadata()?.len() == 0 {
+                self.file.rewind()?;
+                io::copy(&mut self.file, &mut file)?;
+            }
+            file.unlock()?;
+        }
+        self.files = files;
+        Ok(file)
+    }
+
+    /// Brings the log back if its directory has been removed and made again, even though there is nothing to append.
+    pub fn keep(&mut self, patience: Duration) {
+        if Stat::of(&self.file).is_ok_and(|stat| stat.nlink == 0) {
+            let _ = self.append(&[], patience);
         }
     }
 
@@ -137,7 +164,10 @@ fn open_current(files: &Files) -> io::Result<File> {
     let mut start = [0; ZEROS];
     let length = file.read_at(&mut start, 0)?;
     if !starts_like_log(&start[..length]) {
-        return Err(io::Error::other("the file holds something else; name another with --audit-log"));
+        return Err(io::Error::other(
+            "the file holds something else; name another with --audit-log. If it is a damaged log, move it away: only \
+             its events are lost, and a new log starts",
+        ));
     }
     // This fails if the log belongs to another user, and then its mode is that user's concern.
     let _ = file.set_permissions(Permissions::from_mode(0o600));

@@ -137,6 +137,7 @@ impl Shared {
         let writer = &mut *self.writer.lock();
         writer.backlog.extend(writer.tally.release(Instant::now(), true));
         writer.write(&self.path, FLUSH_PATIENCE);
+        writer.appender.keep(FLUSH_PATIENCE);
         let missing: u64 = writer.backlog.iter().map(|line| line.count).sum();
         if missing > 0 {
             tracing::error!("the audit log {} lacks {}", shown(&self.path), count(missing as usize, "attempt"));

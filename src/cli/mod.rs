@@ -16,6 +16,7 @@ mod review;
 mod run;
 mod scan;
 mod shared;
+mod state;
 mod task;
 mod trust;
 mod unmount;
@@ -55,6 +56,8 @@ enum Cli {
     Init(init::Args),
     /// Let the project's policy loosen protection and run commands
     Trust(trust::Args),
+    /// Print where the project's state is, or give it the state that it had before a move
+    State(state::Args),
     /// Check that this machine can mount and confine, and say how to fix it
     Doctor(doctor::Args),
     /// Print shell completions
@@ -98,6 +101,7 @@ pub fn main() -> ExitCode {
         Cli::Verify(args) => verify::main(args),
         Cli::Init(args) => init::main(args),
         Cli::Trust(args) => trust::main(args),
+        Cli::State(args) => state::main(args),
         Cli::Doctor(args) => doctor::main(args),
         Cli::Completions(args) => completions::main(args),
         Cli::Man(args) => man::main(args),

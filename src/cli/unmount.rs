@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use crate::error::Result;
 use crate::fuse::mountpoint::{self, Health};
 use crate::mount::messages_file;
-use crate::state::State;
+use crate::state;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -19,11 +19,13 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
     let at = mountpoint::resolved(&args.mountpoint)?;
-    let view = mountpoint::view_around(&at)?;
     if mountpoint::unmount(&at, args.lazy)? == Health::Silent {
         tracing::warn!("the view did not answer, so it was cleared without waiting for its daemon");
-    } else if let Some((_, project)) = view.filter(|_| !args.lazy) {
-        wait_for_daemon(&messages_file(&State::of(&project)?, &at));
+    } else if !args.lazy {
+        // The project may have moved, so its state is found by the mount point. The latest view there is this one.
+        let files = state::all()?.map(|state_dir| messages_file(&state_dir, &at));
+        let files = files.filter_map(|file| Some((file.metadata().ok()?.modified().ok()?, file)));
+        files.max().inspect(|(_, file)| wait_for_daemon(file));
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -54,6 +54,8 @@ pub(super) fn aside(work: impl FnOnce() + Send + 'static) {
 
 /// Logs a failed request, and returns the errno for the kernel. This is the only place that logs one.
 pub(super) fn failed(view: &View, op: &str, node: NodeId, name: Option<&OsStr>, fault: &Fault) -> fuser::Errno {
+    let explained = view.explain_removed_overlay(op, fault);
+    let fault = explained.as_ref().unwrap_or(fault);
     match fault {
         Fault::Broken(..) => tracing::error!("{op} {}: {fault}", view.describe(node, name)),
         _ => tracing::debug!("{op} {}: {fault}", view.describe(node, name)),

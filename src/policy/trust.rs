@@ -20,7 +20,17 @@ fn record(text: &str) -> String {
 }
 
 pub(super) fn is_trusted(state: &State, text: &str) -> bool {
-    std::fs::read_to_string(record_file(state)).is_ok_and(|stored| stored == record(text))
+    let file = record_file(state);
+    let why = match backing::read_following_links(&file, 1 << 10) {
+        Ok(stored) if stored.len() == record("").len() && stored.starts_with(b"v1 ") => {
+            return stored == record(text).as_bytes() && state.has_own_approvals();
+        }
+        Ok(_) => "is damaged".into(),
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return false,
+        Err(cause) => format!("cannot be read ({cause})"),
+    };
+    tracing::warn!("{} {why}, so the policy is no longer trusted; read it, then run `veilfs trust`", shown(&file));
+    false
 }
 
 /// Trusts the project's policy file as it is now, and returns the keys that need this.
@@ -36,7 +46,7 @@ pub(crate) fn grant(root: &Path, state: &State) -> Result<Vec<&'static str>> {
     below.clone().apply(&text, &file, root, true)?;
     below.apply(&text, &file, root, false)?;
 
-    state::create_private(state.dir())?;
+    state.create()?;
     let file = record_file(state);
     backing::replace(&file, record(&text).as_bytes(), 0o600).context(|| format!("cannot write {}", shown(&file)))?;
     Ok(below.untrusted)

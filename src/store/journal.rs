@@ -3,21 +3,25 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::OFlags;
+use rustix::fs::{CWD, OFlags};
 use xxhash_rust::xxh3::xxh3_64;
 use zeroize::Zeroizing;
 
 use super::format::Line;
 use super::lock::Lock;
 use crate::backing::{self, Errno, Io, Stat, Tree, errno};
+use crate::secret::Secret;
 
 pub(super) const NAME: &str = "journal";
+pub(super) const REPLACED: &str = "journal.replaced";
 
 pub(super) enum Unreadable {
     Io(Errno),
     /// The line with this number is damaged.
     Line(usize),
     Version(u32),
+    /// Another store has taken its place. It has been saved as [`REPLACED`].
+    Replaced,
 }
 
 impl From<Errno> for Unreadable {
@@ -57,8 +61,9 @@ impl Journal {
 
     /// The lines not yet seen: all of them, from the first, once the journal has been rewritten.
     pub fn catch_up(&mut self, _: &Lock) -> Result<Vec<Line>, Unreadable> {
+        let is_unchanged = self.is_still_named()?;
         let file = match self.file.take() {
-            Some(file) if Stat::of(&file)?.nlink > 0 => file,
+            Some(file) if is_unchanged => file,
             _ => {
                 (self.length, self.lines) = (0, 0);
                 self.tree.file(Path::new(NAME), OFlags::RDWR)?
@@ -88,6 +93,29 @@ impl Journal {
         Ok(lines)
     }
 
+    /// Whether the open file is still the journal. If it has been removed, alone or with its directory, it is written
+    /// again, so that nothing which it masks comes to show. For the same reason, no other store is taken in its place.
+    fn is_still_named(&mut self) -> Result<bool, Unreadable> {
+        let Some(file) = &self.file else { return Ok(false) };
+        let (open, named) = (Stat::of(file)?, backing::present(Stat::at(CWD, self.dir.join(NAME).as_os_str()))?);
+        if named.is_some_and(|named| named.id == open.id) {
+            return Ok(true);
+        }
+        self.tree = Tree::at(&self.dir)?;
+        let content = || backing::read_range(file, 0..open.size).map(Zeroizing::new);
+        if named.is_none() {
+            self.tree.replace(Path::new(NAME), &content()?, 0o600)?;
+        } else if let Some(key) = key_of(&self.tree.file(Path::new(NAME), OFlags::RDONLY)?)
+            && key_of(file).is_some_and(|own| own != key)
+        {
+            if self.tree.file(Path::new(REPLACED), OFlags::RDONLY).ok().and_then(|it| key_of(&it)) != key_of(file) {
+                self.tree.replace(Path::new(REPLACED), &content()?, 0o600)?;
+            }
+            return Err(Unreadable::Replaced);
+        }
+        Ok(false)
+    }
+
     pub fn append(&mut self, _: &Lock, lines: &[Line], durably: bool) -> Io<()> {
         let file = self.file.as_ref().ok_or(Errno::IO)?;
         let bytes = encode(lines)?;
@@ -111,6 +139,14 @@ impl Journal {
             }
         }
         self.tree.replace(Path::new(NAME), &encode(lines)?, 0o600)
+    }
+}
+
+fn key_of(journal: &File) -> Option<Secret> {
+    let start = Zeroizing::new(backing::read_range(journal, 0..Stat::of(journal).ok()?.size.min(1 << 10)).ok()?);
+    match decode(start.split_inclusive(|&byte| byte == b'\n').next()?)? {
+        Line::Store { key, .. } => Some(key),
+        _ => None,
     }
 }
 

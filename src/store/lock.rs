@@ -16,7 +16,12 @@ pub(crate) struct Lock(File);
 
 impl Lock {
     fn open(path: &Path, operation: FlockOperation) -> Io<Self> {
-        let file = File::options().write(true).create(true).truncate(false).mode(0o600).open(path).map_err(errno)?;
+        let open = || File::options().write(true).create(true).truncate(false).mode(0o600).open(path).map_err(errno);
+        let file = match open() {
+            // The store's directory has been removed while the store was in use.
+            Err(Errno::NOENT) if path.parent().is_some_and(|dir| crate::state::create_private(dir).is_ok()) => open(),
+            opened => opened,
+        }?;
         retry_on_intr(|| flock(&file, operation)).map(|()| Self(file))
     }
 

@@ -118,6 +118,13 @@ impl Store {
         Ok(Self { key: inner.contents.key, inner: Mutex::new(inner), dir })
     }
 
+    /// Catches up with the journal, and writes it again if it has been removed.
+    pub fn keep(&self) -> Result<()> {
+        let is_there = self.dir.join(journal::NAME).exists();
+        let kept = if is_there { self.current().map(drop) } else { self.update(|_, _| ()) };
+        kept.map_err(|fault| Error::new(ErrorKind::State, fault.to_string()))
+    }
+
     /// The project's key for placeholders.
     pub fn key(&self) -> [u8; 32] {
         self.key
@@ -219,6 +226,12 @@ fn advice(dir: &Path, cause: &Unreadable) -> String {
         Unreadable::Version(version) => {
             format!("the store {file} has format version {version}; upgrade veilfs to read it")
         }
+        Unreadable::Replaced => format!(
+            "the store {file} was removed and begun anew while this view was using it, so this view serves no more \
+             content. End every view of the project, and rename {} to {} to keep what it masked",
+            shown(dir.join(journal::REPLACED)),
+            journal::NAME
+        ),
         Unreadable::Line(line) => format!(
             "the store {file} is damaged at line {line}. To recover, restore it from a backup, or delete that line \
              (the whole file, if it is line 1). Your project is intact; then check with `veilfs scan` that the secrets \

@@ -16,7 +16,7 @@ use crate::channel::Channel;
 use crate::error::Result;
 use crate::net::Gateway;
 use crate::project::Project;
-use crate::state;
+use crate::state::{self, State};
 
 /// Starts runners, and is sent to each one to tell it where its project is. The runner reads the policy anew, so
 /// `veilfs trust` takes effect without a restart of the agent.
@@ -25,6 +25,7 @@ pub(crate) struct Dispatcher {
     root: OsString,
     policy: Option<OsString>,
     audit_log: OsString,
+    state: OsString,
     /// Whether the client is an agent. The runner is then kept off the terminal, since the agent has that and must not
     /// read the errors of a command that fetches a secret.
     pub(super) for_agent: bool,
@@ -33,11 +34,17 @@ pub(crate) struct Dispatcher {
 impl Dispatcher {
     pub fn new(project: &Project, policy: Option<&Path>, for_agent: bool) -> Self {
         let policy = policy.map(|file| state::resolved(file).into());
-        Self { root: project.root.clone().into(), policy, audit_log: project.audit_log.clone().into(), for_agent }
+        let (root, audit_log) = (project.root.clone().into(), project.audit_log.clone().into());
+        Self { root, policy, audit_log, state: project.state.dir().into(), for_agent }
     }
 
     pub(super) fn project(&self) -> Result<Project> {
-        Project::open(self.root.as_ref(), self.policy.as_ref().map(Path::new), Some(self.audit_log.as_ref()))
+        // Another project may have taken this one's place, and its tasks and secrets are not for this client.
+        let root = Path::new(&self.root);
+        if !root.is_dir() || State::of(root)?.dir() != self.state {
+            return Err(state::moved(root));
+        }
+        Project::open(root, self.policy.as_ref().map(Path::new), Some(self.audit_log.as_ref()))
     }
 
     /// Starts a runner for `client` and waits until it has ended. Returns the number of secrets that were masked in the

@@ -124,7 +124,9 @@ impl Pins<'_> {
     fn approved(&self) -> Result<Approval, String> {
         let lost =
             |why: &str| format!("the approval of its pinned files is lost, since {} {why}", shown(self.record()));
-        let record = std::fs::read(self.record()).map_err(|cause| match cause.kind() {
+        let is_own = self.project.state.has_own_approvals();
+        let record = if is_own { std::fs::read(self.record()) } else { Err(io::ErrorKind::NotFound.into()) };
+        let record = record.map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => "its pinned files have not been approved".into(),
             _ => lost(&format!("cannot be read ({cause})")),
         })?;

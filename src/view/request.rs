@@ -63,3 +63,14 @@ impl Request<'_> {
         Writable::check(path, verdict, closed_by).map_err(|rule| self.refuse(path, rule, errno))
     }
 }
+
+impl View {
+    /// Gives the real cause of a request that has found no directory because the overlay has been removed.
+    pub fn explain_removed_overlay(&self, op: &str, fault: &Fault) -> Option<Fault> {
+        let is_removed = || self.overlay.stat(Path::new("")).is_ok_and(|overlay| overlay.nlink == 0);
+        let advice = "the agent's own copies and repositories were removed from the state directory, and are lost; \
+                      the project is intact, so start the view again";
+        (fault.errno() == Errno::NOENT && op != "lookup" && is_removed())
+            .then(|| Fault::Broken(Errno::IO, advice.into()))
+    }
+}

@@ -102,8 +102,16 @@ impl Login {
     fn reconcile(&self) -> io::Result<()> {
         let record = File::options().read(true).write(true).create(true).truncate(false).open(&self.record)?;
         record.lock()?;
-        let agreed = io::read_to_string(&record)?;
-        let stamp = |content: &[u8]| format!("v1 {}\n", blake3::hash(content));
+        let agreed = backing::read_range(&record, 0..record.metadata()?.len().min(1 << 10))?;
+        let stamp = |content: &[u8]| format!("v1 {}\n", blake3::hash(content)).into_bytes();
+        if !agreed.is_empty() && (agreed.len() != stamp(b"").len() || !agreed.starts_with(b"v1 ")) {
+            let (record_name, real) = (shown(&self.record), shown(&self.real));
+            tracing::warn!(
+                "{record_name} is damaged, so the newer of {real} and the agent's copy is kept; log in again if that is \
+                 the wrong one"
+            );
+            record.set_len(0)?;
+        }
         let name = Path::new(self.copy.file_name().unwrap_or_default());
         let real = match std::fs::read(&self.real) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
@@ -130,6 +138,6 @@ impl Login {
                 return record.set_len(0);
             }
         };
-        record.write_all_at(stamp(&content).as_bytes(), 0)
+        record.write_all_at(&stamp(&content), 0)
     }
 }

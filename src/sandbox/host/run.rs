@@ -21,6 +21,7 @@ use crate::project::Project;
 use crate::role::Role;
 use crate::sandbox::job;
 use crate::secret::Secret;
+use crate::state::Keeper;
 use crate::text::{count, shown};
 
 pub(crate) struct Run<'a> {
@@ -53,6 +54,8 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     if !run.known.is_empty() {
         sandbox.session.masker().known.learn(run.known);
     }
+    let store = sandbox.session.masker().store.clone();
+    let keeper = Keeper::start(&project.state, move || store.keep())?;
     let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
     let hooks = Hooks::survey(&profile, &places);
     if !run.quiet {
@@ -69,6 +72,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     if was_in_foreground {
         job::reclaim_terminal();
     }
+    keeper.finish();
     logins.finish();
     let id = sandbox.session.log().run().to_owned();
     let outcome = sandbox.finish();
