@@ -9,11 +9,6 @@ mod detect;
 #[allow(dead_code)]
 #[path = "../../src/secret.rs"]
 mod secret;
-#[allow(unsafe_code)]
-#[path = "../../src/sys"]
-mod sys {
-    pub(crate) mod simd;
-}
 
 use std::collections::BTreeMap;
 use std::hint::black_box;

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use aho_corasick::AhoCorasick;
-use regex::bytes::{Regex, RegexBuilder};
+use bstr::ByteSlice;
+use regex::bytes::{Match, Regex, RegexBuilder};
 use regex_syntax::hir::{Hir, HirKind};
 
 use super::found::{Form, Found};
-use super::texture::run;
+use super::texture::{head, last_line, run};
 
 /// A pattern may be at most this large when its counted repetitions are multiplied out. Within this limit, compiling
 /// cannot fail.
@@ -75,6 +76,50 @@ impl LazyRegex {
     }
 }
 
+/// The text that an exception's regexes are tried on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Target {
+    Secret,
+    Match,
+    Line,
+}
+
+/// Describes matches of a rule that are not secrets.
+#[derive(Clone, Debug)]
+pub(crate) struct Exception {
+    pub regexes: Vec<LazyRegex>,
+    pub target: Target,
+    /// Words in lower case, which are looked for in the secret.
+    pub stopwords: Vec<String>,
+    /// Whether both a regex and a stopword must be found, if there are both. Otherwise either is enough.
+    pub needs_all: bool,
+}
+
+impl Exception {
+    /// How much of a line on each side of a match is looked at, which keeps the time linear.
+    const LINE_REACH: usize = 1024;
+
+    fn covers(&self, text: &[u8], whole: Match, secret: &[u8]) -> bool {
+        let matched = whole.as_bytes().trim_end_with(|c| c == '\n');
+        let target = match self.target {
+            Target::Secret => secret,
+            Target::Match => matched.trim_start_with(|c| c == '\n'),
+            Target::Line => {
+                let end = whole.start() + matched.len();
+                let after = run(head(&text[end..], Self::LINE_REACH), |byte| byte != b'\n');
+                &text[whole.start() - last_line(&text[..whole.start()], Self::LINE_REACH).len()..end + after]
+            }
+        };
+        let lower = secret.to_lowercase();
+        let by_regex = self.regexes.iter().any(|regex| regex.get().is_match(target));
+        let by_word = self.stopwords.iter().any(|word| lower.contains_str(word));
+        match self.needs_all {
+            true => (by_regex || self.regexes.is_empty()) && (by_word || self.stopwords.is_empty()),
+            false => by_regex || by_word,
+        }
+    }
+}
+
 /// A rule from a policy or a gitleaks file.
 #[derive(Clone, Debug)]
 pub(crate) struct CustomRule {
@@ -86,8 +131,8 @@ pub(crate) struct CustomRule {
     pub keywords: Vec<String>,
     /// The Shannon entropy that a secret must exceed.
     pub entropy: f64,
-    /// A match is not reported if its value matches one of these. Other rules may still report it.
-    pub except: Vec<LazyRegex>,
+    /// A match is not reported if one of these covers it. Other rules may still report it.
+    pub except: Vec<Exception>,
     /// Whether the user has approved the rule. An untrusted rule sees only text in which the other rules' findings are
     /// blanked out. Otherwise it could be written to match only next to a certain character, and what it masks would
     /// give a secret away piece by piece.
@@ -141,7 +186,7 @@ impl CustomRule {
             });
             let secret = secret.unwrap_or(whole);
             let value = secret.as_bytes();
-            let excepted = self.except.iter().any(|except| except.get().is_match(value));
+            let excepted = self.except.iter().any(|except| except.covers(text, whole, value));
             if value.len() >= 4 && !excepted && (self.entropy <= 0.0 || entropy(value) > self.entropy) {
                 let mut one = Found::by_value(text, secret.range(), self.id.clone());
                 if one.is_strong() && value.starts_with(self.prefix()) {

@@ -103,8 +103,12 @@ fn is_dependency(dir: &[u8], extension: &[u8]) -> bool {
     false
 }
 
+fn has_word(name: &[u8], words: &str) -> bool {
+    name.split(|byte| b".-_".contains(byte)).any(|part| listed(words, part))
+}
+
 fn is_template(stem: &[u8]) -> bool {
-    stem.split(|byte| b".-_".contains(byte)).any(|part| listed("example examples sample schema messages strings", part))
+    has_word(stem, "example examples sample schema messages strings")
 }
 
 fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
@@ -129,6 +133,7 @@ fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
         b"makefile" | b"justfile" | b"procfile" | b"containerfile" | b".profile" | b".bash_profile" | b".bashrc"
         | b".zshrc" | b".zshenv" | b".envrc" | b"crontab" => Syntax::Shell,
         _ if stem.ends_with(b".secret") && name.ends_with(b".exs") => Syntax::Quoted,
+        _ if name.starts_with(b".env") && has_word(name, "example sample template") => Syntax::Sample,
         b"metadata" | b"pkg-info" => Syntax::Manual,
         _ if listed("readme changelog changes history", stem)
             && by_extension(stem, &name[name.len().min(stem.len() + 1)..]) == Syntax::Text =>
@@ -170,6 +175,6 @@ fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
 /// Whether an emptied file has dotenv syntax, as opposed to `.netrc` or a history.
 pub(crate) fn is_env_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_bytes().to_ascii_lowercase();
-    name.starts_with(b".dev.vars")
-        || name.split(|byte| b".-_~".contains(byte)).any(|part| listed("env envrc flaskenv renviron secrets", part))
+    let is_env = |part| listed("env envbak envold envrc flaskenv renviron secrets", part);
+    name.starts_with(b".dev.vars") || name.split(|byte| !byte.is_ascii_alphabetic()).any(is_env)
 }

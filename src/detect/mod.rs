@@ -18,6 +18,7 @@ pub(crate) mod dotenv;
 mod env_keys;
 mod found;
 pub(crate) mod gitleaks;
+mod go_regex;
 mod harvest;
 mod inert;
 mod kind;
@@ -27,7 +28,6 @@ mod literals;
 mod names;
 mod pem;
 mod placeholder;
-mod prefilter;
 mod scanner;
 mod search;
 mod setting;
@@ -49,11 +49,15 @@ pub(crate) use stream::Stream;
 
 use crate::secret::Secret;
 use custom::CustomRules;
-use literals::Literals;
+use literals::{Literals, Scope};
 use search::Owner;
 
 /// The rule of a span that holds a known value and matches no rule of a provider.
 pub(crate) const KNOWN_RULE: &str = "known-value";
+
+/// Raise this with every change in the code that changes what is found. It is a part of the engine's fingerprint, so
+/// what was masked by the old code, such as git's shadow, is then masked again.
+const REVISION: u32 = 1;
 
 /// A masked span. Its length is its placeholder's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,7 +105,6 @@ pub(crate) struct Engine {
     rules: Arc<Rules>,
     known: Arc<[known::Pattern]>,
     literals: Arc<Literals<Owner>>,
-    prefilter: Option<Arc<prefilter::Prefilter>>,
     fingerprint: u64,
 }
 
@@ -110,13 +113,13 @@ impl Engine {
     /// values that are not secrets.
     pub fn new(key: [u8; 32], custom: &[CustomRule], allow: &[LazyRegex]) -> Self {
         let mut hash = blake3::Hasher::new_keyed(&key);
-        hash.update(env!("CARGO_PKG_VERSION").as_bytes()).update(catalog::SOURCE.as_bytes());
+        hash.update(env!("CARGO_PKG_VERSION").as_bytes()).update(&REVISION.to_le_bytes());
+        hash.update(catalog::SOURCE.as_bytes());
         hash.update(format!("{custom:?} {allow:?}").as_bytes());
         let (trusted, untrusted) = custom.iter().cloned().partition(|rule| rule.trusted);
         let (trusted, untrusted) = (CustomRules::new(trusted), CustomRules::new(untrusted));
         let rules = Arc::new(Rules { key, trusted, untrusted, allow: allow.into(), hash: hash.finalize() });
-        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), prefilter: None, fingerprint: 0 }
-            .with_known(&[])
+        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), fingerprint: 0 }.with_known(&[])
     }
 
     /// Returns a copy of this engine that has `values` as its known values. Values that could be guessed are left out.
@@ -134,12 +137,16 @@ impl Engine {
         for (index, pattern) in patterns.iter().enumerate() {
             hash.update(&pattern.bytes().len().to_le_bytes()).update(pattern.bytes());
             for offset in pattern.anchors() {
-                Arc::make_mut(&mut literals).add_at(pattern.bytes(), offset as i32, Owner::Known(index as u32));
+                Arc::make_mut(&mut literals).add_at(
+                    pattern.bytes(),
+                    offset as i32,
+                    Owner::Known(index as u32),
+                    Scope::Everywhere,
+                );
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());
-        let prefilter = prefilter::Prefilter::new(&patterns).map(Arc::new);
-        Self { rules: self.rules.clone(), known: patterns.into(), literals, prefilter, fingerprint }
+        Self { rules: self.rules.clone(), known: patterns.into(), literals, fingerprint }
     }
 
     /// Returns a number that is the same in every run, unless the rules, the key or the known values differ.

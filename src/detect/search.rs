@@ -10,7 +10,7 @@ use super::catalog::RULES;
 use super::found::{self, Form, Found};
 use super::kind::Syntax;
 use super::kubernetes::{self, Secrets};
-use super::literals::Literals;
+use super::literals::{Literals, Scope};
 use super::texture::{head, is_quote, run};
 use super::{Engine, KNOWN_RULE, names, pem, placeholder, setting, url};
 
@@ -66,10 +66,23 @@ static ANCHORS: LazyLock<Vec<Anchor>> = LazyLock::new(|| {
 pub(super) static BUILT_IN: LazyLock<Arc<Literals<Owner>>> = LazyLock::new(|| {
     let mut literals = Literals::new();
     for (index, anchor) in ANCHORS.iter().enumerate() {
-        literals.add(anchor.literal, Owner::Anchor(index as u32));
+        let scope = match anchor.detector {
+            Detector::Rule(_) => Scope::Everywhere,
+            Detector::Kubernetes => Scope::Data,
+            _ => Scope::Project,
+        };
+        literals.add(anchor.literal, Owner::Anchor(index as u32), scope);
     }
     Arc::new(literals)
 });
+
+fn scope(syntax: Syntax) -> Scope {
+    match syntax {
+        Syntax::Dependency => Scope::Everywhere,
+        Syntax::Source => Scope::Project,
+        _ => Scope::Data,
+    }
+}
 
 impl Anchor {
     fn at(&self, text: &[u8], offset: isize, probe: usize) -> Option<Range<usize>> {
@@ -84,7 +97,7 @@ impl Anchor {
 /// Where the first built-in token format may have begun in `text[from..]`, going by its prefix alone.
 pub(super) fn first_prefix(text: &[u8], from: usize) -> Option<usize> {
     let mut first = None;
-    BUILT_IN.search(text, from.saturating_sub(1)..text.len(), |owner, offset, probe| {
+    BUILT_IN.search(text, from.saturating_sub(1)..text.len(), Scope::Everywhere, |owner, offset, probe| {
         if let Owner::Anchor(index) = owner
             && let anchor = &ANCHORS[index as usize]
             && let Detector::Rule(rule) = anchor.detector
@@ -195,11 +208,7 @@ impl Engine {
                 known.extend(parts.into_iter().flatten().map(|part| Found::new(part, KNOWN_RULE, form)));
             }
         };
-        let prefilter =
-            self.prefilter.as_ref().filter(|_| matches!(syntax, Syntax::Source | Syntax::Dependency | Syntax::Lock));
-        for part in prefilter.map_or_else(|| vec![probes.clone()], |prefilter| prefilter.parts(text, probes.clone())) {
-            self.literals.search(text, part, &mut report);
-        }
+        self.literals.search(text, probes.clone(), scope(syntax), &mut report);
         let mut found = search.found;
         self.rules.trusted.find(head(text, probes.end + CUSTOM_REACH), probes, &mut found);
         self.drop_harmless(text, &mut found);

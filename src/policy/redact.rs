@@ -11,6 +11,9 @@ use crate::error::Result;
 use crate::state;
 use crate::text::shown;
 
+/// gitleaks follows `[extend]` this many times, and so does veilfs.
+const MAX_GITLEAKS_DEPTH: usize = 2;
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Layer {
@@ -66,6 +69,18 @@ fn domain<'a>(written: &'a Spanned<String>, origin: &Origin) -> Result<&'a str> 
     Ok(domain)
 }
 
+/// Returns the gitleaks file that `written` names, unless it lies outside the project and the policy is not trusted.
+fn gitleaks_path(written: &Path, origin: &mut Origin) -> Option<PathBuf> {
+    let file = match (written.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(below), Some(home)) => home.join(below),
+        _ => origin.root.join(written),
+    };
+    let resolved = state::resolved(&file);
+    // A path that does not resolve may be a dangling link, and the error would say whether its target exists.
+    let inside = resolved.starts_with(origin.root) && !resolved.is_symlink();
+    (inside || origin.may_loosen("redact.gitleaks")).then_some(file)
+}
+
 impl Redact {
     pub(super) fn apply(&mut self, layer: Layer, origin: &mut Origin) -> Result<()> {
         if let Some(enabled) = layer.enabled
@@ -104,22 +119,33 @@ impl Redact {
     }
 
     fn add_gitleaks(&mut self, written: &Path, at: usize, origin: &mut Origin) -> Result<()> {
-        let file = match (written.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(below), Some(home)) => home.join(below),
-            _ => origin.root.join(written),
-        };
-        let resolved = state::resolved(&file);
-        // A path that does not resolve may be a dangling link, and the error would say whether its target exists.
-        let inside = resolved.starts_with(origin.root) && !resolved.is_symlink();
-        if !inside && !origin.may_loosen("redact.gitleaks") {
-            return Ok(());
-        }
-        let missing = || origin.error(at, format!("the gitleaks file {} does not exist", shown(&file)));
-        let text = parse::read(&resolved)?.ok_or_else(missing)?;
-        let source = Origin { file: &file, text: &text, ignored: Vec::new(), ..*origin };
-        self.rules.extend(gitleaks::rules(&text).map_err(|(at, cause)| source.error(at, shown(cause)))?);
-        self.files.push(file);
+        let Some(file) = gitleaks_path(written, origin) else { return Ok(()) };
+        let missing = origin.error(at, format!("the gitleaks file {} does not exist", shown(&file)));
+        let rules = self.read_gitleaks(&file, 0, origin)?.ok_or(missing)?.rules();
+        self.rules.extend(rules);
         Ok(())
+    }
+
+    /// Reads a gitleaks file together with those that it extends. `depth` is the number of files that led to it.
+    fn read_gitleaks(&mut self, file: &Path, depth: usize, origin: &mut Origin) -> Result<Option<gitleaks::File>> {
+        let Some(text) = parse::read(&state::resolved(file))? else { return Ok(None) };
+        self.files.push(file.into());
+        let source = Origin { file, text: &text, ignored: Vec::new(), ..*origin };
+        let mut parsed = gitleaks::File::parse(&text).map_err(|(at, cause)| source.error(at, shown(cause)))?;
+        if let Some((at, written)) = parsed.extends.take().filter(|_| depth < MAX_GITLEAKS_DEPTH)
+            && let Some(base) = gitleaks_path(written.as_ref(), origin)
+        {
+            // Earlier releases passed over `[extend]`, and a file that they loaded must still load.
+            match self.read_gitleaks(&base, depth + 1, origin) {
+                Ok(Some(base)) => parsed.extend(base),
+                Ok(None) => {
+                    parsed.warnings.push((at, format!("{} does not exist; its rules are left out", shown(base))))
+                }
+                Err(error) => parsed.warnings.push((at, format!("the extended file's rules are left out: {error}"))),
+            }
+        }
+        parsed.warnings.iter().for_each(|(at, warning)| tracing::warn!("{}: {}", source.place(*at), shown(warning)));
+        Ok(Some(parsed))
     }
 
     /// An engine with every rule of the policy. `key` keys the hash in strong placeholders.

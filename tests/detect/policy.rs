@@ -76,3 +76,26 @@ fn a_fault_is_named_with_its_line() {
         }
     });
 }
+
+#[test]
+fn a_gitleaks_file_brings_the_rules_of_the_file_that_it_extends() {
+    isolated(|shop| {
+        shop.write("veilfs.toml", "[redact]\ngitleaks = 'ci/leaks.toml'\n");
+        shop.write("a.js", "badge-123456");
+        shop.write("../base.toml", GITLEAKS);
+        let scan = |base: &str| {
+            shop.write("ci/leaks.toml", format!("[extend]\npath = '{base}'\n"));
+            shop.veilfs(&["scan"])
+        };
+        for (base, warning) in
+            [("base.toml", "leaks.toml:1: "), ("../base.toml", "redact.gitleaks"), ("ci/leaks.toml", "")]
+        {
+            let ran = scan(base);
+            assert!(ran.code == 0 && !ran.out.contains("badge") && ran.err.contains(warning), "{base}: {ran}");
+        }
+        shop.write("base.toml", GITLEAKS);
+        assert!(scan("base.toml").ok().contains("gitleaks:badge"));
+        shop.mount();
+        shop.inside("echo > base.toml").fails_with("base.toml");
+    });
+}

@@ -81,13 +81,13 @@ fn a_gitleaks_file_adds_rules_and_excepts_only_from_them() {
         id = "by-path-alone"
         path = '\.p12$'
     "#;
-    let engine = Engine::new([7; 32], &gitleaks::rules(file).unwrap(), &[]);
+    let engine = Engine::new([7; 32], &gitleaks::File::parse(file).unwrap().rules(), &[]);
     check_with(&engine, &[("a.js", "badge{1234-«ab&d12ef»} badge{1234-aaaaaaab} badge{1234-0000wxyz} «ghp_{b62:36}»")]);
 }
 
 #[test]
 fn a_bad_regex_is_refused_without_being_quoted() {
     assert_eq!(LazyRegex::new("hunter22(").unwrap_err(), "bad regex: unclosed group");
-    assert_eq!(gitleaks::rules("[[rules]]\nid = 'a'\nregexp = 'b'").unwrap_err().1, "this rule has no regex");
+    assert_eq!(gitleaks::File::parse("[[rules]]\nid = 'a'\nregexp = 'b'").err().unwrap().1, "this rule has no regex");
     assert!(LazyRegex::new("(a{1000}){1000}").unwrap_err().contains("too large"));
 }

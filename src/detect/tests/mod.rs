@@ -3,6 +3,7 @@
 mod context;
 mod custom;
 mod env;
+mod gitleaks;
 mod known;
 mod properties;
 mod rules;

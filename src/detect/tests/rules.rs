@@ -171,17 +171,16 @@ fn wide_text_is_masked_in_its_own_encoding() {
 }
 
 #[test]
-fn the_gate_lets_every_token_and_known_value_through() {
+fn source_code_loses_every_token_and_known_value_at_any_offset() {
     let known = ["plums under the old stone bridge", "k#8!m@2$x%7^q&", &expand("{b62:12}")];
-    let gated = engine().with_known(&known.map(crate::secret::Secret::new));
-    let open = Engine { prefilter: None, ..gated.clone() };
+    let engine = engine().with_known(&known.map(crate::secret::Secret::new));
     let formats = RULES.iter().filter(|rule| !rule.id.ends_with("password")).flat_map(|rule| &rule.yes);
     let others = ["password = 'S3cr3t!pw'", "stripe_key = '{hex:16}'", "x://app:hunter22@a.io", "curl -u me:hunter22"];
-    for template in formats.map(String::as_str).chain(known).chain(others) {
+    let letters = concat!("apiKey = \"Bndbx", "IdjjCgduyfgUns8\"");
+    for template in formats.map(String::as_str).chain(known).chain(others).chain([letters]) {
         for lead in (200..248).step_by(5) {
             let text = " ".repeat(lead) + &expand_with(lead as u64, template) + &" ".repeat(200);
-            let [found, expected] = [&gated, &open].map(|engine| engine.scan(Path::new("a.js"), text.as_bytes()));
-            assert!(found == expected && !found.is_empty(), "{}", text.trim());
+            assert_ne!(masked(&engine, "a.js", &text), text);
         }
     }
 }
