@@ -66,6 +66,9 @@ fn corpus(engine: &Engine, dir: &Path, list: bool) {
             *by_rule.entry(span.rule).or_insert(0) += 1;
         }
     }
+    if list {
+        return println!("{}: masked spans: {by_rule:?}", dir.display());
+    }
     let scan =
         |files: &[(PathBuf, Vec<u8>)]| files.iter().for_each(|(path, bytes)| _ = black_box(engine.scan(path, bytes)));
     let all = speed(size, 5, || scan(&files));
@@ -104,6 +107,10 @@ fn shapes(engine: &Engine) {
         ("://a:://a:…", repeated("://a:"), GIB / 64),
         ("curl curl …", repeated("curl "), GIB / 64),
         ("key headers", repeated("-----BEGIN PRIVATE KEY-----\n"), GIB / 64),
+        ("keys: [keys: […", repeated("keys: ["), GIB / 64),
+        ("sensitive: true …", repeated("sensitive: true\n"), GIB / 64),
+        ("name=token name=…", repeated("name=token, "), GIB / 64),
+        ("%3D%3D…", repeated("%3D"), GIB / 64),
         ("Secret, data: …", repeated("kind: Secret\ndata:\n"), GIB / 64),
     ];
     for (name, chunk, size) in shapes {

@@ -26,6 +26,23 @@ pub(super) fn name_start(text: &[u8], inside: usize) -> usize {
     start + usize::from(start < inside && text[..start].ends_with(b"\\") && b"nrt".contains(&text[start]))
 }
 
+/// Whether the name before `rest` may have a string as its value, or be in a string itself. This quick check rules out
+/// most names in code.
+pub(super) fn may_have_string(rest: &[u8]) -> bool {
+    let near = head(rest, 256);
+    let continues = |line: &[u8]| line.trim_ascii_end().last().is_some_and(|byte| b"=:[{(+>".contains(byte));
+    match near {
+        [b'=' | b'>' | b'<', ..] => true,
+        [b' ' | b'\t' | b':' | b'(' | b'[' | b'"' | b'\'' | b'`' | b'\\' | b'?' | b'|', ..] => {
+            let line = &near[..near.find_byte(b'\n').unwrap_or(near.len())];
+            line.len() == near.len()
+                || memchr::memchr3(b'"', b'\'', b'`', line).is_some()
+                || continues(line) && memchr::memchr3(b'"', b'\'', b'`', head(&near[line.len()..], 48)).is_some()
+        }
+        _ => false,
+    }
+}
+
 /// What stands between a name and its value. Each variant is shown by examples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Link {
@@ -39,7 +56,13 @@ pub(super) enum Link {
     Element,
     /// `name value`
     Space,
-    /// `name(value)`, `"name", value`, `name == value`, `name || value`, `name is value`
+    /// `"--name", "value"`, and the next item after a flag in any other list
+    Argument,
+    /// `name || value`, `getenv("name") ?: value`
+    Fallback,
+    /// `name,value`, `| name | value |`
+    Cell,
+    /// `name(value)`, `"name", value`, `name == value`, `name is value`
     Other,
 }
 
@@ -72,6 +95,11 @@ impl<'a> Cursor<'a> {
 
     fn skip_space(&mut self) -> bool {
         self.skip(|byte| byte.is_ascii_whitespace())
+    }
+
+    fn eat_after_space(&mut self, literal: &str) -> bool {
+        self.skip_space();
+        self.eat(literal)
     }
 
     /// Moves past a quote and any backslashes that escape it, and returns them.
@@ -118,26 +146,86 @@ impl<'a> Cursor<'a> {
         })
     }
 
+    /// Moves past what tells one name from others of its kind, as in `Key 1:`, `password[0] =` and `Token (prod):`.
+    fn index(&mut self) {
+        self.attempt(|cursor| {
+            let is_index = match cursor.rest() {
+                [b' ', b'#' | b'0'..=b'9', ..] => {
+                    cursor.eat_any(&[" #", " "]) && cursor.skip(|byte| byte.is_ascii_digit())
+                }
+                [b'[', ..] => cursor.eat("[") && cursor.skip(|byte| byte.is_ascii_digit()) && cursor.eat("]"),
+                _ => cursor.eat(" (") && cursor.skip(|byte| is_name_byte(byte) || byte == b' ') && cursor.eat(")"),
+            };
+            is_index && matches!(cursor.rest(), [b':' | b'=', ..] | [b' ', b'=', ..])
+        });
+    }
+
+    /// Moves past the rest of an XML tag: its attributes and its `>`.
+    fn tag_end(&mut self) -> bool {
+        self.attempt(|cursor| {
+            for _ in 0..8 {
+                if !cursor.skip_space() || !cursor.skip(|byte| is_name_byte(byte) || byte == b':') || !cursor.eat("=") {
+                    break;
+                }
+                let Some(quote) = cursor.quote() else { return false };
+                cursor.at += quoted_len(head(cursor.rest(), 256), quote).0;
+                cursor.quote();
+            }
+            cursor.rest().starts_with(b">") && !is_blank(cursor.text[cursor.at - 1]) && cursor.eat(">")
+        })
+    }
+
+    /// Moves past an opening tag with one of these names.
+    fn tag(&mut self, names: &[&str]) -> bool {
+        self.attempt(|cursor| cursor.eat_after_space("<") && cursor.eat_any(names) && cursor.tag_end())
+    }
+
+    /// Moves from the end of a flag to the next item of the list that the flag is in.
+    fn next_item(&mut self) -> Option<Link> {
+        self.quote();
+        if self.eat("</") {
+            self.skip(is_name_byte);
+            self.eat(">");
+            return (self.eat_after_space("<") && self.skip(is_name_byte) && self.tag_end()).then_some(Link::Element);
+        }
+        let moved = self.eat_any(&[",", " \\\n", " \\\r\n"])
+            || self.attempt(|cursor| cursor.eat_any(&["/>", " />"]) && cursor.eat_after_space("<arg value="))
+            || matches!(self.rest(), [b'\n' | b'\r', ..]) && self.eat_after_space("- ");
+        self.skip_space();
+        moved.then_some(Link::Argument)
+    }
+
     fn link(&mut self) -> Option<Link> {
         let closed = self.quote().is_some();
         self.eat_any(&["]", "[]", "**"]);
+        self.index();
+        if closed && self.eat(")") {
+            self.skip(is_blank);
+            return self.eat_any(&["||", "??", "?:", "or "]).then_some(Link::Fallback);
+        }
         match *self.rest().first()? {
-            b'>' if !closed => return self.eat(">").then_some(Link::Element),
-            b'>' => return self.eat_any(&["><value>", ">"]).then_some(Link::Element),
+            b'>' | b' ' | b'\n' | b'\r' if self.tag_end() => {
+                self.tag(&["value", "Value"]);
+                return Some(Link::Element);
+            }
             b'<' => {
-                let closed = self.eat_any(&["</key>", "</name>"]);
-                self.skip_space();
-                return (closed && self.eat_any(&["<string>", "<value>"])).then_some(Link::Element);
+                let closed = self.eat_any(&["</key>", "</name>", "</Key>", "</Name>"]);
+                return (closed && self.tag(&["string", "value", "Value"])).then_some(Link::Element);
             }
             b'(' => return self.eat("(").then_some(Link::Other),
             b',' | b' ' | b'\n' | b'\r' if self.value_label() => return Some(Link::Colon),
-            b',' => return (closed && self.eat(",")).then_some(Link::Other),
-            b' ' | b'\t' | b':' | b'=' | b'?' | b'+' => {}
+            b',' => return self.eat(",").then_some(if closed { Link::Other } else { Link::Cell }),
+            b';' => return self.eat(";").then_some(Link::Cell),
+            b' ' | b'\t' | b':' | b'=' | b'?' | b'+' | b'|' => {}
             _ => return None,
         }
         let spaced = self.skip(is_blank);
-        if self.eat_any(&["===", "==", "!==", "!=", "||", "??"]) || spaced && self.eat_any(&["or ", "is: ", "is "]) {
+        if self.eat_any(&["===", "==", "!==", "!="]) || spaced && self.eat_any(&["is: ", "is ", "-> ", "→ "]) {
             Some(Link::Other)
+        } else if self.eat_any(&["||=", "??=", "||", "??", "?: "]) || spaced && self.eat("or ") {
+            Some(Link::Fallback)
+        } else if self.eat("|") {
+            Some(Link::Cell)
         } else if self.eat_any(&["=>", ":=", "::=", ":::=", "?=", ".=", "+=", "<- "]) {
             Some(Link::Equals)
         } else if self.eat("=") {
@@ -164,10 +252,17 @@ pub(super) struct Opening<'a> {
     pub below: bool,
 }
 
-/// Finds the start of the value that follows the name which ends at `name_end`.
-pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
-    let mut cursor = Cursor { text, at: name_end };
-    let mut link = cursor.link()?;
+/// Finds the start of the value that follows the name at `name`.
+pub(super) fn opening(text: &[u8], name: Range<usize>) -> Option<Opening<'_>> {
+    let (mut cursor, mut item) = (Cursor { text, at: name.end }, Cursor { text, at: name.end });
+    let mut link = match text[name].starts_with(b"-").then(|| item.next_item()).flatten() {
+        Some(link) => {
+            cursor = item;
+            link
+        }
+        None => cursor.link()?,
+    };
+    cursor.attempt(|cursor| link == Link::Other && cursor.skip_space() && cursor.eat_any(&["default=", "default: "]));
     if link != Link::Bare {
         cursor.skip(is_blank);
     }
@@ -179,9 +274,12 @@ pub(super) fn opening(text: &[u8], name_end: usize) -> Option<Opening<'_>> {
         b'<' if link == Link::Element => _ = cursor.eat("<![CDATA["),
         // A YAML anchor such as `&name` may stand before the value.
         b'&' if link == Link::Colon => {
-            _ = cursor.attempt(|cursor| cursor.eat("&") && cursor.skip(is_name_byte) && cursor.skip(is_blank))
+            _ = cursor.attempt(|cursor| {
+                let is_anchor = cursor.eat("&") && cursor.skip(is_name_byte);
+                is_anchor && (cursor.skip(is_blank) || matches!(cursor.rest(), [b'\n' | b'\r', ..]))
+            })
         }
-        b'b' | b'r' | b'u' | b'f' | b'L' | b'@'
+        b'b' | b'r' | b'u' | b'f' | b'L' | b'N' | b'@'
             if cursor.attempt(|cursor| {
                 cursor.at += 1;
                 cursor.skip(|byte| byte == b'#');
@@ -216,6 +314,12 @@ pub(super) fn quoted_len(rest: &[u8], quote: &[u8]) -> (usize, bool) {
     while at < rest.len() && !matches!(rest[at], b'\n' | b'\r' | 0) {
         if quote == b"'" && rest[at..].starts_with(b"''") && at > 0 {
             at += 2;
+        } else if quote.starts_with(b"\\")
+            && matches!(rest[at..], [b'\\', b'\\', b'\\', b'\\' | b'"', ..])
+            && quote.len() == 2
+        {
+            // This is an escape of a string within a string.
+            at += 4;
         } else if rest[at..].starts_with(quote) {
             return (at, true);
         } else if rest[at] == b'\\' && rest.get(at + 1).is_some_and(|next| next.is_ascii_graphic()) {
@@ -235,7 +339,8 @@ pub(super) fn word_len(rest: &[u8], stops: &[u8]) -> usize {
     let mut len = 0;
     while let Some(&byte) = rest.get(len) {
         let escape = byte == b'\\' && rest.get(len + 1).is_none_or(|next| b"nrt\"'\\\n\r".contains(next));
-        if byte <= b' ' || escape || stops.contains(&byte) {
+        let is_colour = || ["\\u001b", "\\x1b", "\\033"].iter().any(|code| rest[len..].starts_with(code.as_bytes()));
+        if byte <= b' ' || escape || byte == b'\\' && is_colour() || stops.contains(&byte) {
             break;
         }
         len += if byte == b'\\' { 2 } else { 1 };
@@ -265,5 +370,5 @@ pub(super) fn block_lines(text: &[u8], at: usize, indent: usize) -> impl Iterato
 
 /// Whether a YAML value only announces a block of text below it.
 pub(super) fn is_block_marker(value: &[u8]) -> bool {
-    matches!(value, [b'|' | b'>'] | [b'|' | b'>', b'-' | b'+'])
+    matches!(value, [b'|' | b'>', marks @ ..] if marks.len() <= 2 && marks.iter().all(|byte| b"-+123456789".contains(byte)))
 }

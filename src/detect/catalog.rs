@@ -13,8 +13,9 @@ use serde::Deserialize;
 use super::found::{Form, Found};
 use super::kind::Syntax;
 use super::names::Meaning;
-use super::texture::{self, head, is_base64, run_back, tail};
+use super::texture::{self, head, is_base64, run, run_back, tail};
 use super::value::{self, Bar};
+use super::{edges, inert};
 
 pub(super) const SOURCE: &str = include_str!("../../config/rules.toml");
 
@@ -38,6 +39,10 @@ enum Check {
     Common,
     Random,
     Password,
+    /// The place leaves no doubt, so anything counts that is no stand-in.
+    Stated,
+    /// As `Password`, but the password must have a digit.
+    Numbered,
     /// The base64 of `user:password`.
     Basic,
 }
@@ -54,6 +59,8 @@ pub(super) struct Rule {
     check: Check,
     #[serde(default)]
     pub any_case: bool,
+    #[serde(default)]
+    unmistakable: bool,
     #[cfg_attr(not(test), expect(dead_code))]
     pub yes: Vec<String>,
     #[cfg_attr(not(test), expect(dead_code))]
@@ -96,6 +103,46 @@ fn is_in_blob(before: &[u8], prefix: &[u8]) -> bool {
     }
 }
 
+/// Whether the text at `at` is in a record of a binary format, where one field follows another with nothing between.
+fn is_in_record(text: &[u8], at: usize, syntax: Syntax) -> bool {
+    let is_control = |byte: &u8| matches!(byte, 0..=6 | 0x0e..=0x1a | 0x1c..=0x1f);
+    syntax == Syntax::Binary || syntax == Syntax::Text && tail(&text[..at], 64).iter().any(is_control)
+}
+
+/// Whether `before` ends in the middle of a mangled symbol's name, in which words and hashes are glued together.
+fn is_in_symbol(before: &[u8]) -> bool {
+    let name =
+        tail(before, run_back(tail(before, 4096), |byte| byte.is_ascii_alphanumeric() || b"_$.".contains(&byte)));
+    let is_mangled = |part: &[u8]| match part.strip_prefix(b"_") {
+        Some([b'_', b'Z' | b'R', next, ..] | [b'Z' | b'R', next, ..]) => b"NILTXSG123456789".contains(next),
+        _ => false,
+    };
+    name.split_str(".").any(is_mangled)
+}
+
+/// Whether the match at `range`, which has other letters or digits glued to it, is a token all the same.
+fn stands_out(text: &[u8], range: &Range<usize>, prefix: &[u8]) -> bool {
+    let (before, after) = (tail(&text[..range.start], 64), head(&text[range.end..], 64));
+    let around = [tail(before, run_back(before, is_base64)), head(after, run(after, is_base64))].concat();
+    let token = head(&text[range.clone()], 512);
+    let is_in_noise = around.len() >= 40 && texture::is_random(&around);
+    let body = &token[prefix.len()..];
+    match is_distinct(prefix) {
+        true if !after.first().is_some_and(u8::is_ascii_alphanumeric) => texture::is_random(body),
+        true => texture::is_dense(body),
+        false => texture::is_dense(body) && !is_in_noise && !token.iter().all(u8::is_ascii_hexdigit),
+    }
+}
+
+fn is_example(body: &[u8]) -> bool {
+    ["EXAMPLE", "xxxxxxxx", "XXXXXXXX"].iter().any(|mark| body.contains_str(mark))
+}
+
+/// Whether a prefix is too unusual to turn up by chance at the end of a word.
+fn is_distinct(prefix: &[u8]) -> bool {
+    matches!(prefix, [_, _, _, .., b'_'] | [_, _, _, _, .., b'-']) || prefix.len() >= 8
+}
+
 impl Rule {
     /// Whether the rule's literal only announces a secret that follows it, and is not itself the start of the secret.
     fn is_contextual(&self) -> bool {
@@ -115,12 +162,47 @@ impl Rule {
         if self.is_contextual() {
             return is_boundary(before);
         }
-        // In a binary file, or after a typo, nothing separates a token from what precedes it. So a distinctive prefix
-        // needs no boundary.
-        let distinct = prefix.len() >= 8 || prefix.len() >= 4 && prefix.ends_with(b"_");
-        (distinct || is_boundary(before))
-            && head(&text[literal.end..], 8).iter().all(|&byte| byte > b' ' && !b"(),;\"'".contains(&byte))
-            && (prefix.len() >= 6 || !is_in_blob(before, prefix))
+        // After a typo or in a binary record, nothing separates a token from what precedes it.
+        let may_be_glued = || {
+            let is_word = prefix.len() < 4 && prefix.iter().all(u8::is_ascii_alphanumeric);
+            self.check == Check::Format && !is_word && is_in_record(text, literal.start, syntax)
+        };
+        head(&text[literal.end..], 8)
+            .iter()
+            .all(|&byte| byte > b' ' && !matches!(byte, b'(' | b')' | b',' | b';' | b'"' | b'\''))
+            && (self.unmistakable
+                || (is_distinct(prefix) || is_boundary(before) || may_be_glued())
+                    && (prefix.len() >= 6 || !is_in_blob(before, prefix)))
+    }
+
+    /// Returns the token at `literal` if it has the rule's prefix and is random, whatever its length and alphabet.
+    /// Providers change their formats more often than their prefixes.
+    pub fn find_similar(&self, text: &[u8], literal: Range<usize>, syntax: Syntax) -> Option<Found> {
+        let prefix = &text[literal.clone()];
+        let is_telling = matches!(prefix, [_, _, _, .., b'_' | b'-'] | b"sk-" | b"sk_" | b"hf_" | b"AIza");
+        if !is_telling
+            || self.check != Check::Format
+            || self.before.is_some()
+            || matches!(syntax, Syntax::Dependency | Syntax::Lock)
+        {
+            return None;
+        }
+        let rest = &text[literal.end..];
+        let body = &rest[..run(rest, |byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-')];
+        let sample = head(body, 512);
+        let is_token = body.len() >= 20
+            && is_boundary(&text[..literal.start])
+            && sample
+                .split(|byte| !byte.is_ascii_alphanumeric())
+                .any(|part| part.len() >= 14 && texture::is_random(part))
+            && texture::is_strong(sample)
+            && !texture::is_phrase(sample)
+            && !texture::is_sequence(sample)
+            && !is_example(sample)
+            && !is_in_symbol(&text[..literal.start]);
+        is_token.then(|| {
+            Found::new(literal.start..literal.end + body.len(), self.id.clone(), Form::Strong { prefix: prefix.len() })
+        })
     }
 
     /// The secret that the literal at `literal` starts or announces.
@@ -141,28 +223,34 @@ impl Rule {
         if then.captures_len() > 1 {
             let group = then.captures(rest)?.iter().skip(1).flatten().next()?.range();
             (range, prefix) = (literal.end + group.start..literal.end + group.end, 0);
-        } else if !is_boundary(&text[..range.start]) && before.is_some() {
+            if self.check == Check::Password {
+                range = edges::word(text, range, syntax);
+            }
+        } else if before.is_some()
+            && !is_boundary(&text[..range.start])
+            && (self.is_contextual() || syntax != Syntax::Binary)
+        {
             return None;
         }
         let body = head(&text[range.start + prefix..range.end], 512);
-        let bar = match syntax {
-            Syntax::Source | Syntax::Sample | Syntax::Lock | Syntax::Text | Syntax::Manual => Bar::Unusual,
-            _ => Bar::Any,
-        };
+        let bar = if Bar::of(syntax) == Bar::Any { Bar::Any } else { Bar::Unusual };
         let secret = match self.check {
             Check::Format | Check::Common => {
-                let whole = !text.get(range.end).is_some_and(u8::is_ascii_alphanumeric) || then.captures_len() > 1;
-                let example = ["EXAMPLE", "xxxxxxxx", "XXXXXXXX"].iter().any(|mark| body.contains_str(mark));
-
+                let runs_on = then.captures_len() == 1 && text.get(range.end).is_some_and(u8::is_ascii_alphanumeric);
                 let glued = prefix > 0 && !is_boundary(&text[..range.start]);
-                whole
-                    && !example
+                let may_run_on = || self.check == Check::Format && is_in_record(text, range.start, syntax);
+                (!runs_on || may_run_on())
+                    && !is_example(body)
                     && !texture::is_filler(body)
                     && !texture::is_phrase(body)
-                    && (!glued || texture::is_random(body))
+                    && (!glued && !runs_on
+                        || self.unmistakable
+                        || stands_out(text, &range, &text[range.start..][..prefix]))
             }
             Check::Random => value::is_secret(body, Meaning::Credential, Bar::Random),
             Check::Password => value::is_secret(body, Meaning::Password, bar),
+            Check::Stated => !inert::is_stand_in(body),
+            Check::Numbered => value::is_secret(body, Meaning::Password, Bar::Numbered),
             Check::Basic => texture::base64_text(body)
                 .and_then(|pair| {
                     Some(
@@ -172,7 +260,7 @@ impl Rule {
                 })
                 .unwrap_or(false),
         };
-        secret.then(|| match self.is_contextual() {
+        (secret && !is_in_symbol(&text[..range.start])).then(|| match self.is_contextual() {
             true => Found::by_value(text, range, self.id.clone()),
             false => Found::new(range, self.id.clone(), Form::Strong { prefix }),
         })

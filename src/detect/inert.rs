@@ -5,7 +5,7 @@
 
 use bstr::ByteSlice;
 
-use super::texture::{head, is_filler, is_random, is_wordy, pieces, run};
+use super::texture::{head, is_filler, is_random, is_strong, is_wordy, pieces, run};
 
 /// Whether `word`, in any case, is one of `words`, which are in lower case with spaces between.
 pub(super) fn listed(words: &str, word: &[u8]) -> bool {
@@ -39,14 +39,14 @@ fn is_identifier(text: &[u8]) -> bool {
 pub(super) fn is_reference(value: &[u8]) -> bool {
     const OPENERS: &str = "${ $( {{ {% <% <? #{ %( %{ (( $[ \\$ ENC[ ENC( AQICAH encrypted: op:// vault: ref+ arn: env: \
         env( file: ssm: secret:// secretref: projects/ @Microsoft. var. local. data. module. each. process.env \
-        import.meta os.environ os.getenv secrets. self. this. config. settings. ENV[";
+        import.meta os.environ os.getenv secrets. self. this. config. settings. ENV[ crate:: [-- $env: $Env:";
     let wrapped = |open: &str, close: &str| {
         let inner = value.strip_prefix(open.as_bytes()).and_then(|rest| rest.strip_suffix(close.as_bytes()));
         inner.is_some_and(|inner| !is_random(inner))
     };
     let holds = |open: &str, close: &str| value.find(open).is_some_and(|at| value[at..].contains_str(close));
     let is_template = || {
-        let maybe = holds("$(", ")") || holds("{", "}") || value.contains_str("%s");
+        let maybe = value.contains_str("$(") || value.contains_str("${") || holds("{", "}") || value.contains_str("%s");
         holds("${", "}") || holds("{{", "}}") || holds("#{", "}") || maybe && !is_random(value)
     };
     let variable = value.strip_prefix(b"$").is_some_and(|name| {
@@ -56,7 +56,19 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
             || (is_identifier(name) || name[len..].starts_with(b"["))
                 && pieces(&name[..len]).filter(|piece| piece[0].is_ascii_digit()).count() <= 1
     });
+    // In `"password=" + name + "&"`, what looks like a string is the code between two strings.
+    let is_between_strings = || {
+        let inner = value.trim_with(|c| " \"'\\".contains(c));
+        matches!(inner, [b'+', _, .., b'+'] | [b'.', b'$' | b' ', .., b'.'] | [b',' | b')', .., b',' | b'(' | b'+'])
+            && !is_strong(inner)
+    };
+    let holds_variable = || {
+        let mut names = value.split_str("$").skip(1).map(|rest| &rest[..run(rest, |byte| is_identifier(&[byte]))]);
+        names.any(|name| name.len() >= 8 && words(name).count() > 1 && is_wordy(name)) && !is_random(value)
+    };
     variable
+        || is_between_strings()
+        || holds_variable()
         || starts_with_any(value, OPENERS)
         || [("<", ">"), ("{", "}"), ("[", "]"), ("(", ")"), ("%", "%"), ("@", "@"), ("__", "__"), ("&lt;", "&gt;")]
             .iter()
@@ -64,14 +76,32 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
         || memchr::memchr3(b'{', b'(', b'%', value).is_some() && is_template()
 }
 
+/// Whether `value` holds a reference that is too well spelled to be there by chance.
+pub(super) fn spells_reference(value: &[u8]) -> bool {
+    let is_named = |rest: &[u8]| {
+        let rest = rest.trim_start_with(|c| " .".contains(c));
+        let name = &rest[..run(rest, |byte| byte.is_ascii_alphabetic() || byte == b'_')];
+        name.len() >= 3 && is_wordy(name)
+    };
+    let holds = |open| value.split_str(open).skip(1).any(is_named);
+    value.starts_with(b"ENC[") || value.starts_with(b"ENC(") || ["${", "$(", "{{", "#{", "<%="].into_iter().any(holds)
+}
+
 /// Whether `value` is a path, a URL, a version or an address.
 pub(super) fn is_location(value: &[u8]) -> bool {
     const FILES: &str = "pem key crt json yml yaml txt p12 pfx jks js ts py sh conf env html png svg gpg asc pub";
     let version = &value[run(value, |byte| b"^~<>=v ".contains(&byte))..];
     let dotted = version.split_str(".").take(3).filter(|part| part.first().is_some_and(u8::is_ascii_digit)).count();
+    let is_range = value.first().is_some_and(|byte| b"^~<>=".contains(byte))
+        && version.iter().all(|byte| b"0123456789.x*^~<>=|, ".contains(byte))
+        || matches!(value, [b'0'..=b'9', .., b'.', b'x' | b'*']) && value.len() <= 8;
     let scheme = run(value, |byte| byte.is_ascii_alphanumeric() || byte == b'+');
     value[scheme..].starts_with(b"://")
-        || starts_with_any(value, "urn: npm: workspace: link: data: http%3A https%3A")
+        || is_range
+        || starts_with_any(
+            value,
+            "urn: npm: jsr: github: catalog: magnet: dev-master dev-main workspace: link: data: http%3A https%3A",
+        )
         || starts_with_any(value, "/ ./ ../ ~/ C:\\ .\\ #/") && (!is_random(value) || value.contains(&b'.'))
         || value.rsplit_once_str(".").is_some_and(|(_, extension)| listed(FILES, extension))
         || dotted >= 2 && run(version, |byte| byte.is_ascii_digit()) <= 3 && !is_random(value)
@@ -83,7 +113,10 @@ pub(super) fn is_public(value: &[u8]) -> bool {
         $argon2 $apr1$ $pbkdf2 $scrypt$ pbkdf2_ pbkdf2: {SSHA} {SHA} {bcrypt} SCRAM-SHA- pk_live_ pk_test_ pk.eyJ \
         sb_publishable_ phc_ ssh-rsa ssh-ed25519 ecdsa-sha2- age1 MIIBIjAN MIGfMA0G MFkwEwYH -----";
     let chain_address = value.len() == 42 && value.starts_with(b"0x");
-    chain_address || starts_with_any(value, PREFIXES)
+    let mysql_hash = matches!(value, [b'*', hash @ ..] if hash.len() == 40 && hash.iter().all(u8::is_ascii_hexdigit));
+    let user_hash =
+        value.split_once_str(":").is_some_and(|(_, hash)| starts_with_any(hash, "$2a$ $2b$ $2y$ $5$ $6$ $apr1$ {SHA}"));
+    chain_address || user_hash || mysql_hash || starts_with_any(value, PREFIXES)
 }
 
 /// Whether `value` is something that people write in place of a secret, or a keyword such as `required`.
@@ -91,7 +124,8 @@ pub(super) fn is_stand_in(value: &[u8]) -> bool {
     const KEYWORDS: &str = "true false null none nil undefined yes no on off empty unset required optional enabled \
         disabled string str text number integer boolean bool object bytes array attribute property method function any read write inherit include omit auto \
         default always never prompt ask basic bearer oauth oauth2 ldap hidden masked filtered password passwd pass pwd \
-        passphrase token apikey todo tbd fixme n/a changeme changeit";
+        passphrase token apikey todo tbd fixme n/a changeme changeit changethis pass: latest next beta alpha canary stable \
+        on_create if_missing stdin keyring keychain deprecated generated";
     const TELLS: &str = "your yours example placeholder changeme replace insert here redacted dummy xxx xxxx xxxxx";
     let phrase = words(value).any(|word| word.len() >= 3 && listed(TELLS, word) || word.starts_with(b"your"))
         && !is_random(value);
@@ -102,7 +136,8 @@ pub(super) fn is_stand_in(value: &[u8]) -> bool {
     listed(KEYWORDS, value)
         || phrase
         || variable_name
-        || value.iter().all(|byte| b"*xX.-_#?0 ".contains(byte))
+        || value.iter().all(|byte| b"*xX.-_#?0 \\".contains(byte))
+        || value.contains(&b'[') && ["0-9", "a-z", "A-Z"].iter().any(|class| value.contains_str(class))
         || value
             .chunk_by(|a, b| a == b)
             .any(|same| same.len() >= 4 && same[0] == b'*' || same.len() >= 6 && b"xX".contains(&same[0]))
@@ -128,7 +163,8 @@ pub(super) fn is_toy(value: &[u8]) -> bool {
 
 /// Whether `value` is several words that read as a label or a message, and not as a passphrase.
 pub(super) fn is_sentence(value: &[u8]) -> bool {
-    const TELLS: &str = "password passwords passphrase secret token key the is are to of for not must be enter if or";
+    const TELLS: &str =
+        "password passwords passwd passphrase secret token key the is are to of for not must be enter if or";
     let prose = !value.iter().any(|byte| byte.is_ascii_digit() || b"@#$%^&*+=".contains(byte));
     let capitalised = prose && (value[0].is_ascii_uppercase() || !value.is_ascii());
     value.contains(&b' ') && !is_random(value) && (capitalised || words(value).any(|word| listed(TELLS, word)))

@@ -9,6 +9,8 @@ use std::path::Path;
 use bstr::ByteSlice;
 
 use super::inert::listed;
+use super::lone;
+use super::names::Meaning;
 use super::texture::head;
 
 /// The kind of text in a file. It decides how much a value must look like a secret when its name suggests one.
@@ -16,8 +18,10 @@ use super::texture::head;
 pub(super) enum Syntax {
     /// In YAML, INI and properties files, any password is masked, quoted or not.
     Config,
-    /// In JSON, TOML, XML, HCL and settings written in code, any password inside a string or an element is masked.
+    /// In JSON, TOML, XML, HCL and files such as `settings.py`, any password inside a string or an element is masked.
     Quoted,
+    /// In other code that holds settings, a password inside a string is masked unless it is a toy or a name.
+    Settings,
     /// In shell scripts, any password in `NAME=value` is masked. The rest is treated as `Text`.
     Shell,
     /// In logs, notes and output, a password is masked unless it reads as prose or code.
@@ -29,8 +33,10 @@ pub(super) enum Syntax {
     Command,
     /// In templates, translations and notebooks, only random values are masked.
     Sample,
-    /// In source code and binary files, only random values inside strings are masked.
+    /// In source code, only random values inside strings are masked.
     Source,
+    /// A binary file is treated as `Source`, but nothing needs to separate a token from the bytes around it.
+    Binary,
     /// In lock files, names are ignored, because they are the names of packages.
     Lock,
     /// In installed packages, only providers' token formats are masked. Their keys and passwords are public, and tools
@@ -38,9 +44,22 @@ pub(super) enum Syntax {
     Dependency,
 }
 
+/// What a file's name says about how its values are laid out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) enum Layout {
+    #[default]
+    Free,
+    /// The file is source code that holds a project's settings.
+    Settings,
+    /// The file is one table, as a CSV file is.
+    Table,
+    /// The file holds just a value, or a list of values, with this meaning.
+    Lone(Meaning),
+}
+
 /// Everything about a path that affects what is found in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Kind(pub(super) Syntax);
+pub(crate) struct Kind(pub(super) Syntax, pub(super) Layout);
 
 impl Kind {
     /// `path` is relative to the project.
@@ -51,29 +70,48 @@ impl Kind {
         let name = without_backup_suffix(&name);
         let (stem, extension) = name.rsplit_once_str(".").unwrap_or((name, b""));
         if is_dependency(dir, extension) {
-            return Self(Syntax::Dependency);
+            return Self(Syntax::Dependency, Layout::Free);
         }
         let translated = || dir.split_str("/").any(|part| listed("locale locales i18n l10n lang translations", part));
-        Self(match by_name(name, stem).unwrap_or_else(|| by_extension(stem, extension)) {
+        let syntax = match by_name(name, stem).unwrap_or_else(|| by_extension(stem, extension)) {
             Syntax::Config | Syntax::Quoted | Syntax::Shell if is_template(stem) || translated() => Syntax::Sample,
             Syntax::Text if extension == b"md" && dir.split_str("/").any(|part| listed("doc docs", part)) => {
                 Syntax::Manual
             }
             syntax => syntax,
-        })
+        };
+        let layout = match syntax {
+            Syntax::Source if holds_settings(dir, stem, extension) && !is_template(stem) => Layout::Settings,
+            Syntax::Text if listed("csv tsv psv tab", extension) && !translated() => Layout::Table,
+            Syntax::Text | Syntax::Config if !is_template(stem) => {
+                lone::meaning(dir, name).map_or(Layout::Free, Layout::Lone)
+            }
+            _ => Layout::Free,
+        };
+        Self(syntax, layout)
     }
 }
 
 impl Syntax {
+    pub fn is_code(self) -> bool {
+        matches!(self, Self::Source | Self::Binary)
+    }
+
+    /// Whether a value is always in a string, so that a bare word is a variable or a keyword.
+    pub fn needs_quotes(self) -> bool {
+        self.is_code() || matches!(self, Self::Quoted | Self::Settings)
+    }
+
     /// Returns a better guess from the start of the file's content, if the file's name gave no clue.
     pub fn refined(self, text: &[u8]) -> Self {
         let start = head(text, 256);
         match start.strip_prefix(b"#!").and_then(|script| script.lines().next()) {
+            _ if self == Self::Source && start.contains(&0) => Self::Binary,
             _ if self != Self::Text => self,
             Some(program) if program.contains_str("sh") => Self::Shell,
             Some(_) => Self::Source,
             // A log that was truncated under its writer starts with zeros, and is still text.
-            None if start.contains(&0) && start.iter().any(|&byte| byte != 0) => Self::Source,
+            None if start.contains(&0) && start.iter().any(|&byte| byte != 0) => Self::Binary,
             None => self,
         }
     }
@@ -111,6 +149,21 @@ fn is_template(stem: &[u8]) -> bool {
     has_word(stem, "example examples sample schema messages strings")
 }
 
+/// Whether a file of source code is where a project keeps its settings, as `settings/production.py` is.
+fn holds_settings(dir: &[u8], stem: &[u8], extension: &[u8]) -> bool {
+    let is_script = matches!(extension, b"js" | b"mjs" | b"cjs" | b"ts");
+    if !is_script && !matches!(extension, b"py" | b"rb" | b"php" | b"exs" | b"lua" | b"groovy" | b"kts") {
+        return false;
+    }
+    // In a web application, a directory named `settings` holds the pages on which users change theirs.
+    let is_place = |part| listed("config conf environments", part) || !is_script && part == b"settings";
+    let last = stem.rsplit(|byte| b".-_".contains(byte)).next().unwrap_or_default();
+    let is_named = listed("settings config conf secrets credentials knexfile ormconfig gradle", last)
+        || stem.starts_with(b"settings_")
+        || stem.starts_with(b"config.");
+    (is_named || dir.rsplit_str("/").take(2).any(is_place)) && !has_word(stem, "test tests spec")
+}
+
 fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
     Some(match name {
         b"package-lock.json"
@@ -127,7 +180,9 @@ fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {
         | b"google-services.json"
         | b"googleservice-info.plist" => Syntax::Lock,
         b"wp-config.php" | b"config.php" | b"config.inc.php" | b"settings.php" | b"local_settings.py"
-        | b"settings.py" | b"jenkinsfile" => Syntax::Quoted,
+        | b"settings.py" | b"jenkinsfile" | b"vagrantfile" | b"fastfile" | b"rakefile" | b"gemfile" | b"podfile" => {
+            Syntax::Quoted
+        }
         b"config" | b"credentials" | b"talosconfig" | b".s3cfg" | b".boto" | b".databrickscfg" | b".gitconfig"
         | b".dockercfg" | b".pypirc" | b".pgpass" => Syntax::Config,
         b"makefile" | b"justfile" | b"procfile" | b"containerfile" | b".profile" | b".bash_profile" | b".bashrc"
@@ -151,10 +206,11 @@ fn by_extension(stem: &[u8], extension: &[u8]) -> Syntax {
         b"yml" | b"yaml" | b"ini" | b"cfg" | b"conf" | b"cnf" | b"properties" | b"env" | b"ovpn" | b"service"
         | b"secrets" | b"xcconfig" => Syntax::Config,
         b"json" | b"jsonc" | b"json5" | b"jsonl" | b"toml" | b"xml" | b"config" | b"plist" | b"tf" | b"tfvars"
-        | b"tfstate" | b"hcl" | b"har" | b"gradle" | b"publishsettings" | b"pubxml" | b"csproj" | b"nix" => {
-            Syntax::Quoted
+        | b"tfstate" | b"hcl" | b"har" | b"gradle" | b"publishsettings" | b"pubxml" | b"csproj" | b"nix"
+        | b"ndjson" | b"sbt" | b"rake" | b"gemspec" | b"ru" | b"bicep" => Syntax::Quoted,
+        b"sh" | b"bash" | b"zsh" | b"fish" | b"ksh" | b"ps1" | b"psm1" | b"bat" | b"cmd" | b"mk" | b"dockerfile" => {
+            Syntax::Shell
         }
-        b"sh" | b"bash" | b"zsh" | b"fish" | b"ksh" | b"ps1" | b"bat" | b"cmd" | b"mk" | b"dockerfile" => Syntax::Shell,
         b"example" | b"sample" | b"template" | b"tmpl" | b"tpl" | b"dist" | b"defaults" | b"schema" | b"po"
         | b"pot" | b"arb" | b"xlf" | b"resx" | b"ftl" | b"ipynb" | b"snap" | b"sql" => Syntax::Sample,
         b"rst" | b"mdx" | b"adoc" => Syntax::Manual,

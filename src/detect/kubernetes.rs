@@ -78,6 +78,8 @@ impl Secrets {
         }
         let mut values = match head(&text[anchor.end..], 64).trim_ascii_start() {
             [b'{', next, ..] if *next != b'{' => inline_values(text, anchor.end),
+            // An object on one line has no block below it. The line may be a string that quotes a manifest.
+            _ if keys.is_none() => Vec::new(),
             _ => block_values(text, anchor.end, indent),
         };
         values.retain(|value| {
@@ -105,7 +107,7 @@ fn inline_values(text: &[u8], mut at: usize) -> Vec<Range<usize>> {
     let mut values = Vec::new();
     at += head(&text[at..], 64).find_byte(b'{').map_or(0, |brace| brace + 1);
     while let Some(next) = head(&text[at..], 512).find_byteset(b":{}").filter(|next| text[at + next] == b':') {
-        let value = scalar(text, at + next + 1, |rest| run(rest, |byte| byte > b' ' && !b",{}".contains(&byte)));
+        let value = scalar(text, at + next + 1, |rest| run(rest, |byte| byte > b' ' && !b",{}\"\\".contains(&byte)));
         at = value.end;
         values.push(value);
     }

@@ -5,16 +5,22 @@
 //! to find every place that is worth a closer look, and hands each place to one detector:
 //! - [`catalog`] knows the token formats of providers;
 //! - [`setting`] finds values whose name suggests a secret;
+//! - [`structure`], [`table`] and [`cookies`] find values that a parent key, a sibling key, a column's header or a
+//!   cookie's syntax gives away, and [`lone`] those that the file's name does;
 //! - [`pem`], [`url`] and [`kubernetes`] find private keys, passwords in URLs and Kubernetes Secrets;
 //! - [`known`] finds the known values, in any encoding.
 //!
-//! The user's rules in [`custom`] run after those, and [`placeholder`] then makes the placeholders. A value is *strong*
-//! if it is too random to guess, and *weak* otherwise. Only a strong value's placeholder depends on the value.
+//! Lines with colour codes or escapes are searched once more, as [`plain`] decodes them. The user's rules in [`custom`]
+//! run last. [`edges`] keeps each finding clear of the syntax around it, and [`placeholder`] makes the placeholders. A
+//! value is *strong* if it is too random to guess, and *weak* otherwise. Only a strong value's placeholder depends on the
+//! value.
 
 mod assignment;
 mod catalog;
+mod cookies;
 mod custom;
 pub(crate) mod dotenv;
+mod edges;
 mod env_keys;
 mod found;
 pub(crate) mod gitleaks;
@@ -25,13 +31,19 @@ mod kind;
 mod known;
 mod kubernetes;
 mod literals;
+mod lone;
 mod names;
+mod outline;
 mod pem;
 mod placeholder;
+mod plain;
 mod scanner;
 mod search;
 mod setting;
 mod stream;
+mod structure;
+mod table;
+mod template;
 #[cfg(test)]
 mod tests;
 mod texture;

@@ -8,11 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::found::{Form, Found};
-use super::kind::{Kind, Syntax};
+use super::kind::{Kind, Layout, Syntax};
 use super::placeholder::Labels;
 use super::search::LOOK_BACK;
+use super::table::Tables;
 use super::wide::Wide;
-use super::{Engine, Span, env_keys, pem};
+use super::{Engine, Span, env_keys, lone, pem};
 
 const BLOCK: usize = 128 << 10;
 const MARGIN: usize = 64 << 10;
@@ -21,6 +22,8 @@ const MARGIN: usize = 64 << 10;
 #[derive(Clone, Default)]
 struct Pass {
     syntax: Syntax,
+    layout: Layout,
+    tables: Tables,
     labels: Labels,
     /// The bytes from `base` on, when the file comes in chunks.
     buffer: Vec<u8>,
@@ -38,7 +41,15 @@ struct Pass {
 
 impl Pass {
     fn new(path: &Path) -> Self {
-        Self { syntax: Kind::of(path).0, labels: Labels::new(path), ..Self::default() }
+        let Kind(syntax, layout) = Kind::of(path);
+        let syntax = if layout == Layout::Settings { Syntax::Settings } else { syntax };
+        Self {
+            syntax,
+            layout,
+            tables: Tables::new(layout == Layout::Table),
+            labels: Labels::new(path),
+            ..Self::default()
+        }
     }
 
     fn window_len(&self) -> usize {
@@ -51,12 +62,18 @@ impl Pass {
         let end = if last { text.len() } else { self.block + BLOCK };
         if self.base == 0 && self.block == 0 {
             self.syntax = self.syntax.refined(text);
+            if let Layout::Lone(meaning) = self.layout
+                && last
+            {
+                lone::find(text, meaning, &mut self.pending);
+                engine.drop_harmless(text, self.syntax, &mut self.pending);
+            }
         }
         if let Some((at, rule)) = self.open.take() {
             let lines = pem::body(text, at, true).into_iter().filter(|line| line.len() >= 4).collect();
             self.pending.extend(engine.key_lines(text, lines, rule));
         }
-        engine.search(text, self.block..end, self.syntax, self.masked, &mut self.pending);
+        engine.search_on(text, self.block..end, self.syntax, self.masked, &mut self.tables, &mut self.pending);
         let runs_on = |one: &&Found| one.is_strong() && one.range.end + 16 > text.len();
         self.open = self.pending.last().filter(runs_on).map(|one| (one.range.end, one.rule.clone()));
         let ready = self.pending.partition_point(|one| last || one.range.start < end - LOOK_BACK);
@@ -79,6 +96,7 @@ impl Pass {
         let moved = self.block + BLOCK - MARGIN;
         (self.base, self.block, self.masked) = (self.base + moved as u64, MARGIN, self.masked.saturating_sub(moved));
         self.pending.iter_mut().for_each(|one| one.range = one.range.start - moved..one.range.end - moved);
+        self.tables.shift(moved);
         self.open.iter_mut().for_each(|(at, _)| *at -= moved);
         moved
     }

@@ -12,18 +12,22 @@ use super::found::{Form, Found};
 use super::inert::{self, listed};
 use super::kind::Syntax;
 use super::names::{self, Meaning};
-use super::texture::{BOM, head, is_blank, is_quote, last_line, run, tail};
-use super::value::{Bar, is_mixed, is_secret};
+use super::texture::{BOM, head, is_base64, is_blank, is_quote, last_line, run, run_back, tail};
+use super::value::{self, Bar, JUDGED, is_mixed, is_secret};
+use super::{edges, structure};
 
-/// A value is judged by this many bytes, so that a line full of names takes linear time.
-const JUDGED: usize = 512;
+/// How much of the line before a name is looked at.
+const MAX_BEFORE: usize = 256;
 const MAX_BLOCK: usize = 32 << 10;
+/// Functions that look a name up, and take a default as their second argument.
+const LOOK_UPS: &str = "env getenv get fetch config str setdefault getproperty";
 
 /// A name with the start of its value.
 struct Setting<'a> {
     text: &'a [u8],
     syntax: Syntax,
     name: &'a [u8],
+    name_start: usize,
     /// What precedes the name on its line.
     before: &'a [u8],
     /// Whether a quote ends the name.
@@ -32,23 +36,34 @@ struct Setting<'a> {
 }
 
 impl<'a> Setting<'a> {
-    /// Returns the setting whose name holds `text[inside]` and ends at `name_end`, if that name suggests a secret.
-    fn at(text: &'a [u8], inside: usize, name_end: usize, syntax: Syntax) -> Option<(Self, Meaning)> {
-        let mut value =
-            assignment::opening(text, name_end).filter(|value| !is_hopeless(value, &text[value.start..], syntax))?;
-        let start = assignment::name_start(text, inside);
-        let (name, before) = (&text[start..name_end], last_line(&text[..start], 256));
-        // This is prose if the name ends in a full stop, or follows a word such as `GPG` that makes a key harmless.
-        let is_prose = name.ends_with(b".") && value.link == Link::Space
-            || before.strip_suffix(b" ").is_some_and(names::ends_harmlessly);
-        // The name may be just one field of many, as in `arn:aws:secretsmanager:…:secret:name`.
-        let is_field = value.link == Link::Colon && before.ends_with(b":") && value.start == name_end + 1;
-        let meaning = names::meaning(name).filter(|_| !is_prose && !is_field)?;
+    /// Returns the setting whose name is at `name`, if that name suggests a secret.
+    fn at(text: &'a [u8], name: Range<usize>, mut value: Opening<'a>, syntax: Syntax) -> Option<(Self, Meaning)> {
+        if is_hopeless(&value, &text[value.start..], syntax) {
+            return None;
+        }
+        let Range { start: name_start, end: name_end } = name;
+        let (before, name) = (last_line(&text[..name_start], MAX_BEFORE), &text[name]);
+        let is_prose = name.ends_with(b".") && value.link == Link::Space;
+        // The name may be just one field of many, as in `arn:aws:secretsmanager:…:secret:name` and `$KEY:@host`.
+        let is_field = value.link == Link::Colon
+            && value.start == name_end + 1
+            && (before.ends_with(b":")
+                || name.ends_with(b".pw")
+                || before.ends_with(b"$") && !before.ends_with(b"{$") && syntax == Syntax::Shell);
+        if is_prose || is_field {
+            return None;
+        }
+        // Under a plural such as `API_KEYS` or `max_tokens`, only a random value is a secret.
+        let meaning = names::meaning(name).or_else(|| Some(names::group_meaning(name)?.max(Meaning::Token)))?;
+        let meaning = names::with_word_before(before, meaning)?;
         let meaning = if syntax == Syntax::Command && value.link != Link::Space { Meaning::Password } else { meaning };
-        // In `${NAME:-default}`, the dash is not part of the value.
-        value.start += usize::from(before.ends_with(b"${") && text[value.start..].starts_with(b"-"));
+        if is_expansion(before) && value.link == Link::Colon {
+            value = default_in_expansion(text, name_end + 1, syntax)?;
+        }
         let name_quoted = is_quote(text[name_end]) || text[name_end] == b'\\';
-        Some((Self { text, syntax, name, before, name_quoted, value }, meaning))
+        let setting = Self { text, syntax, name, name_start, before, name_quoted, value };
+        let meaning = if meaning == Meaning::Key && setting.in_query() { Meaning::Token } else { meaning };
+        Some((setting, meaning))
     }
 
     /// Returns `None` unless the value is a YAML block. Otherwise it returns the block's lines if they are a secret,
@@ -78,6 +93,8 @@ impl<'a> Setting<'a> {
             && self.value.quote.is_none()
             && matches!(self.value.link, Link::Colon | Link::Equals | Link::Bare)
             && self.enclosing_quote().is_none()
+            // On a longer line, the quote of a string around the name may be out of sight.
+            && (self.name_quoted || self.before.len() < MAX_BEFORE)
             && !tail(self.before, 2).contains(&b'\\');
         bare.then_some(start..start + len)
     }
@@ -93,13 +110,25 @@ impl<'a> Setting<'a> {
     }
 
     fn is_flag(&self) -> bool {
-        self.name.starts_with(b"-") && self.before.last().is_none_or(|&byte| is_blank(byte) || is_quote(byte))
+        self.name.starts_with(b"-")
+            && self.before.last().is_none_or(|&byte| is_blank(byte) || b"\"'`[,>".contains(&byte))
     }
 
     /// The quote of the string that the name is in.
     fn enclosing_quote(&self) -> Option<u8> {
-        let open = |quote: &u8| self.before.iter().filter(|&byte| byte == quote).count() % 2 == 1;
-        b"\"'`".iter().copied().find(open).filter(|_| !self.name_quoted)
+        let mut open = None;
+        for at in memchr::memchr3_iter(b'"', b'\'', b'`', self.before).filter(|_| !self.name_quoted) {
+            let (quote, left) = (self.before[at], &self.before[..at]);
+            let is_letter = |at: usize| self.before.get(at).is_some_and(u8::is_ascii_alphabetic);
+            // One letter before a quote is a string's prefix. Inside a longer word, the quote is an apostrophe.
+            let is_apostrophe = quote == b'\'' && at >= 2 && [at - 2, at - 1, at + 1].into_iter().all(is_letter);
+            open = match open {
+                Some(_) if run_back(left, |byte| byte == b'\\') % 2 == 1 => open,
+                Some(open) => Some(open).filter(|&open| open != quote),
+                None => Some(quote).filter(|_| !is_apostrophe),
+            };
+        }
+        open
     }
 
     fn in_query(&self) -> bool {
@@ -119,8 +148,6 @@ impl<'a> Setting<'a> {
     fn extent(&self, rest: &[u8]) -> Option<(usize, Bar)> {
         let link = self.value.link;
         let bar = match self.syntax {
-            Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command => Bar::Any,
-            Syntax::Text => Bar::Unusual,
             // A quoted value in a manual is a code sample, so only an unquoted one gets the lower bar.
             Syntax::Manual
                 if self.value.quote.is_none()
@@ -128,32 +155,70 @@ impl<'a> Setting<'a> {
             {
                 Bar::Unusual
             }
-            _ => Bar::Random,
+            syntax => Bar::of(syntax),
         };
+        if link == Link::Argument && (!self.is_flag() || rest.starts_with(b"-")) {
+            return None;
+        }
         if link == Link::Element {
             let len = run(rest, |byte| !b"<\n\r".contains(&byte));
             let value = rest[..len].trim_ascii_end();
             let value = value.strip_suffix(b"]]>").unwrap_or(value);
             let closed = rest[len..].trim_ascii_start().starts_with(b"</") && self.before.contains(&b'<');
-            return closed.then_some((value.len(), bar));
+            // In `<a href="/password">`, the attribute does not name the element's content.
+            let is_named = !self.name_quoted || structure::label(self.text, self.name_start).is_some();
+            return closed.then_some((value.len(), if is_named { bar } else { Bar::Random }));
         }
-        let Some(quote) = self.value.quote else { return self.unquoted_extent(rest, bar) };
+        let Some(quote) = self.value.quote else {
+            return self.unquoted_extent(rest, bar);
+        };
         let (len, closed) = assignment::quoted_len(rest, quote);
         let after = rest.get(len + quote.len()..).unwrap_or_default();
         // In `"password: " + name + "."` the quote ends a string.
-        let ends_string = self.enclosing_quote() == Some(quote[0]);
+        let enclosing = self.enclosing_quote();
+        let ends_string = enclosing == Some(quote[0]);
+        let is_unescaped = |at: usize| !rest[..at].ends_with(b"\\");
+        if enclosing.is_some_and(|outer| {
+            self.syntax != Syntax::Text && memchr::memchr_iter(outer, &rest[..len]).any(is_unescaped)
+        }) || ends_string && rest[..len].find_byteset(b",;()[]{}<>?").is_some() && self.before.len() < MAX_BEFORE
+        {
+            return None;
+        }
         let is_next_key = self.value.below && after.trim_ascii_start().starts_with(b":");
         // In a list of strings, one that ends in `key` does not name the next.
         let call = self.before.trim_end_with(|c| "'\"` \\".contains(c));
         if link == Link::Other && self.name_quoted && (call.is_empty() || call.ends_with(b",")) {
             return None;
         }
+        let function =
+            call.strip_suffix(b"(").map(|call| tail(call, run_back(call, |byte| byte.is_ascii_alphabetic())));
+        let is_fallback = link == Link::Fallback && self.syntax.needs_quotes()
+            || link == Link::Other && self.name_quoted && function.is_some_and(|name| listed(LOOK_UPS, name));
+        let bar = if is_fallback && bar == Bar::Any { Bar::Unusual } else { bar };
         let setting = match link {
-            Link::Other => call.ends_with(b"define("),
+            _ if is_fallback => true,
+            Link::Other => function.is_some_and(|name| listed("define", name)),
+            Link::Cell | Link::Fallback => false,
             Link::Space => quote != b"`" && (self.is_flag() || self.starts_line()),
             _ => closed || len == rest.len(),
         };
-        (!is_next_key).then_some((len, if setting && !ends_string { bar } else { Bar::Random }))
+        // A constant such as `SECRET_KEY = "aws_secret_key"` holds the name of a setting.
+        let value = &rest[..len];
+        let is_name = self.syntax == Syntax::Settings
+            && inert::is_code(value)
+            && (value.contains(&b'_') || value.ends_with(b"Key"));
+        (!is_next_key && !is_name).then_some((len, if setting && !ends_string { bar } else { Bar::Random }))
+    }
+
+    /// Whether the value, of length `len`, is bytes that are written as escapes in a compiled language. A placeholder
+    /// would be more bytes than the escapes are, and their number may be part of a type. Python's strings are told
+    /// apart by their single quotes, or by ending their line.
+    fn is_byte_array(&self, len: usize) -> bool {
+        let (value, after) = self.text[self.value.start..].split_at(len);
+        self.syntax.is_code()
+            && self.value.quote == Some(b"\"")
+            && value.contains_str("\\x")
+            && !matches!(after, [b'"'] | [b'"', b'\n' | b'\r', ..])
     }
 
     fn unquoted_extent(&self, rest: &[u8], bar: Bar) -> Option<(usize, Bar)> {
@@ -161,7 +226,13 @@ impl<'a> Setting<'a> {
         if link == Link::Other && self.name_quoted {
             return None;
         }
-        let code = matches!(syntax, Syntax::Source | Syntax::Quoted);
+        let code = syntax.needs_quotes();
+        let without_syntax = |len: usize| edges::word_len(self.before, &rest[..len], syntax);
+        if link == Link::Cell {
+            let is_first = self.before.trim_ascii_end().last().is_none_or(|byte| b",;|".contains(byte));
+            let len = assignment::word_len(rest, b",;|\"'`");
+            return (is_first && !code && !self.name.contains(&b'.')).then(|| (without_syntax(len), Bar::Random));
+        }
         if self.in_connection_string() {
             let len = run(rest, |byte| byte >= b' ' && !b";\"'`<".contains(&byte));
             return Some((len, if bar == Bar::Random { Bar::Unusual } else { bar }));
@@ -169,31 +240,42 @@ impl<'a> Setting<'a> {
         // In minified code, neither `&` nor the count of quotes proves that the name is in a string.
         let is_text = |len: usize| {
             let word = rest[..len].trim_end_with(|c| ",;.=".contains(c));
-            syntax != Syntax::Source || word.find_byteset(b"(),;[]{}=?").is_none() && !word.starts_with(b"_0x")
+            !syntax.is_code() || word.find_byteset(b"(),;[]{}=?").is_none() && !word.starts_with(b"_0x")
         };
         if self.in_query() {
             let len = assignment::word_len(rest, b"&\"'`<>#),");
-            return (is_text(len) && !self.before.ends_with(b"&&")).then_some((len, bar));
+            return (is_text(len) && !self.before.ends_with(b"&&")).then(|| (without_syntax(len), bar));
         }
-        if self.before.ends_with(b"${") {
-            return (!rest.starts_with(b"?")).then(|| (run(rest, |byte| byte >= b' ' && byte != b'}'), bar));
+        if is_expansion(self.before) {
+            let len = run(rest, |byte| byte >= b' ' && byte != b'}');
+            return rest[len..].starts_with(b"}").then_some((len, bar));
         }
         let enclosing = self.enclosing_quote();
-        if code && enclosing.is_none() {
+        let in_element = || {
+            let is_open = self.before.rfind_byteset(b"<>").is_some_and(|at| self.before[at] == b'>');
+            syntax == Syntax::Quoted
+                && (link == Link::Bare || self.is_flag())
+                && is_open
+                && rest.lines().next().is_some_and(|line| line.contains_str("</"))
+        };
+        if code && enclosing.is_none() && !in_element() {
             return None;
         }
         if syntax == Syntax::Config
             && enclosing.is_none()
             && self.starts_line()
-            && link != Link::Other
-            && !self.is_flag()
+            && !matches!(link, Link::Other | Link::Fallback)
+            && (!self.is_flag()
+                || link == Link::Argument && !self.text[self.name_start + self.name.len()..].starts_with(b","))
         {
             let len = assignment::line_len(rest);
             let line = &rest[..len];
             // The line may hold a YAML tag, alias or collection, or a directive with several arguments.
-            let structure =
-                link == Link::Colon && matches!(line, [b'!' | b'*' | b'{' | b'[' | b'#', ..]) && !is_mixed(line);
-            let directive = link == Link::Space && (line.contains(&b' ') || line.ends_with(b";"));
+            let structure = matches!(link, Link::Colon | Link::Argument)
+                && matches!(line, [b'!' | b'*' | b'{' | b'[' | b'#', ..])
+                && (!is_mixed(line) || line.contains(&b' ') || line.ends_with(b","));
+            let directive =
+                link == Link::Space && (line.contains(&b' ') || line.ends_with(b";") || line.ends_with(b"."));
             if !directive {
                 return (!structure).then_some((len - usize::from(line.ends_with(b",")), bar));
             }
@@ -201,12 +283,13 @@ impl<'a> Setting<'a> {
         let flow = link == Link::Colon && self.before.contains(&b'{');
         let stops: &[u8] = match enclosing {
             _ if flow => b",}\"'`",
+            None if link == Link::Argument => b",\"'`",
             Some(b'"') => b"\"",
             Some(_) => b"'`\"",
             None if syntax == Syntax::Shell => b";|`\"'",
             None => b"`\"",
         };
-        let word = &rest[..assignment::word_len(rest, stops)];
+        let word = &rest[..without_syntax(assignment::word_len(rest, stops))];
         let word = word
             .trim_end_with(|c| ",;".contains(c) || c == ')' && !word.contains(&b'(') || c == '.' && link != Link::Bare);
         let ends_line =
@@ -214,9 +297,14 @@ impl<'a> Setting<'a> {
         let plain = word.iter().all(|byte| !byte.is_ascii_digit() && !b"!@#$%^&*+".contains(byte));
         let bar = match link {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
-
-            Link::Space if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) => bar,
-            Link::Space | Link::Other => Bar::Random,
+            // In a program's help, several spaces separate a flag from its description.
+            Link::Space if self.text[..self.value.start].ends_with(b"  ") => Bar::Random,
+            Link::Space | Link::Argument
+                if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) =>
+            {
+                bar
+            }
+            Link::Space | Link::Argument | Link::Fallback | Link::Other => Bar::Random,
             // A name and a colon at the very start of a line are probably a target in a Makefile.
             Link::Colon if syntax == Syntax::Shell && self.before.is_empty() => Bar::Random,
             Link::Bare if bar == Bar::Any && !word.contains(&b'(') => bar,
@@ -242,6 +330,25 @@ impl<'a> Setting<'a> {
     }
 }
 
+/// Whether a name after `before` is that of a variable in `${NAME…}`.
+fn is_expansion(before: &[u8]) -> bool {
+    matches!(before, [.., b'$', b'{'] | [.., b'$', b'{', b'!' | b'#' | b'$'])
+}
+
+/// Returns the start of the default in `${NAME:-default}` or Spring's `${NAME:default}`. `at` is just after the colon.
+/// Any other operator, such as `:+` or an offset, is followed by no value of the variable.
+fn default_in_expansion(text: &[u8], at: usize, syntax: Syntax) -> Option<Opening<'_>> {
+    let offset = run(head(&text[at..], 4), |byte| byte.is_ascii_digit());
+    let start = match text[at..] {
+        [b'-', ..] => at + 1,
+        [b'+' | b'?' | b' ', ..] => return None,
+        _ if syntax == Syntax::Shell || offset > 0 && text[at + offset..].starts_with(b":") => return None,
+        _ => at,
+    };
+    let quote = text.get(start..=start).filter(|quote| is_quote(quote[0]));
+    Some(Opening { link: Link::Colon, start: start + quote.map_or(0, <[u8]>::len), quote, below: false })
+}
+
 /// Whether the start of a value already shows that it is no secret. This quick check rules out nearly every name in
 /// code and data.
 fn is_hopeless(value: &Opening, rest: &[u8], syntax: Syntax) -> bool {
@@ -250,17 +357,18 @@ fn is_hopeless(value: &Opening, rest: &[u8], syntax: Syntax) -> bool {
     let is_plain = identifier < 12 && word.get(identifier).is_none_or(|byte| b"(),;.:[]{}".contains(byte));
     match (syntax, value.link) {
         (Syntax::Command, _) | (_, Link::Bare | Link::Element) => word.is_empty() && value.quote.is_none(),
-        (Syntax::Source, _) => word.len() < 8 || is_plain && (value.quote.is_none() || identifier == word.len()),
+        (Syntax::Source | Syntax::Binary, _) => {
+            word.len() < 8 || is_plain && (value.quote.is_none() || identifier == word.len())
+        }
         _ => value.quote.is_none() && matches!(word, [] | [b'{' | b'[']),
     }
 }
 
-/// Looks at the name that holds `text[stem]`, and reports its value if that is a secret. Returns where to look for
-/// the next name.
-pub(super) fn find(text: &[u8], stem: Range<usize>, syntax: Syntax, found: &mut Vec<Found>) -> usize {
-    let name_end = assignment::name_end(text, stem.end);
-    let Some((setting, meaning)) = Setting::at(text, stem.start, name_end, syntax) else { return name_end };
-    let rule = if meaning == Meaning::Password { "password" } else { "credential" };
+/// Reports the value that follows the name at `name`, if that is a secret. Returns where to look for the next name.
+pub(super) fn find(text: &[u8], name: Range<usize>, value: Opening, syntax: Syntax, found: &mut Vec<Found>) -> usize {
+    let name_end = name.end;
+    let Some((setting, meaning)) = Setting::at(text, name, value, syntax) else { return name_end };
+    let rule = meaning.rule();
     let (start, rest) = (setting.value.start, &text[setting.value.start..]);
     if let Some(lines) = setting.block(meaning) {
         found.extend(lines.into_iter().map(|line| Found::by_value(text, line, rule)));
@@ -274,10 +382,27 @@ pub(super) fn find(text: &[u8], stem: Range<usize>, syntax: Syntax, found: &mut 
     let is_cut = len + 8 > JUDGED;
     // The rules for headers mask just the token in `Authorization: Bearer …`.
     let has_scheme = rest[..len].split_once_str(" ").is_some_and(|(word, _)| listed("bearer basic token bot", word));
-    if has_scheme || !is_secret(&rest[..len], meaning, bar) {
+    if has_scheme || setting.is_byte_array(len) || !is_secret(&rest[..len], meaning, bar) {
+        if !is_cut {
+            report_items(text, start..start + len, meaning, bar, found);
+        }
         return if is_cut && setting.value.quote.is_none() { start + JUDGED / 2 } else { name_end };
     }
     let len = is_cut.then(|| setting.extent(rest)).flatten().map_or(len, |(len, _)| len);
     found.push(Found::by_value(text, start..start + len, rule));
     start + len
+}
+
+/// Reports the secrets in a value that is none as a whole: tokens with commas between, or text beside references.
+fn report_items(text: &[u8], range: Range<usize>, meaning: Meaning, bar: Bar, found: &mut Vec<Found>) {
+    let value = &text[range.clone()];
+    let is_list = value.contains(&b',') && value.iter().all(|&byte| is_base64(byte) || b",-_. ".contains(&byte));
+    if !is_list {
+        return value::report_parts(text, range, meaning, bar, found);
+    }
+    let mut at = range.start;
+    for item in value.split_str(",") {
+        value::report(text, at + run(item, is_blank)..at + item.len(), meaning.max(Meaning::Token), Bar::Random, found);
+        at += item.len() + 1;
+    }
 }

@@ -4,6 +4,7 @@
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
+use bstr::ByteSlice;
 
 /// The byte order mark in UTF-8.
 pub(super) const BOM: &[u8] = b"\xef\xbb\xbf";
@@ -194,6 +195,31 @@ pub(super) fn is_random(text: &[u8]) -> bool {
         && text.iter().all(|&byte| byte.is_ascii_hexdigit() || byte == b'-')
         && text.iter().any(u8::is_ascii_alphabetic);
     (noise >= 20 || noise >= 8 && noise * 5 >= alphanumerics(text) * 3 || grouped_hex) && !is_filler(text)
+}
+
+/// Whether `text` is random with hardly a word in it. Words that are glued together often pass `is_random`, but not this.
+pub(super) fn is_dense(text: &[u8]) -> bool {
+    let text = head(text, 512);
+    let is_choppy = text.iter().any(u8::is_ascii_digit) || pieces(text).count() * 4 > text.len();
+    is_random(text) && is_choppy && letters_in_words(text) * 5 < alphanumerics(text) * 3
+}
+
+/// Whether `text` is drawn at random from all printable characters, as WordPress's keys and salts are.
+pub(super) fn is_scrambled(text: &[u8]) -> bool {
+    let text = head(text, 64);
+    let count = |class: fn(&u8) -> bool| text.iter().filter(|byte| class(byte)).count();
+    let kinds = |class: fn(&u8) -> bool| {
+        text.iter().filter(|byte| class(byte)).fold(0_u128, |seen, byte| seen | 1 << byte).count_ones() as usize
+    };
+    text.len() >= 32
+        && count(|byte| !(b' '..=b'~').contains(byte) || b"\\\"'".contains(byte)) == 0
+        && kinds(u8::is_ascii_punctuation) >= 3 + text.len() / 16
+        && kinds(u8::is_ascii_graphic) * 20 >= text.len() * 11
+        && count(u8::is_ascii_uppercase).min(count(u8::is_ascii_lowercase)) >= 4
+        && pieces(text).count() * 2 > text.len()
+        && letters_in_words(text) * 2 < alphanumerics(text)
+        && !is_sequence(text)
+        && !["a-z", "A-Z", "0-9"].iter().any(|class| text.contains_str(class))
 }
 
 /// What `text` encodes, if it is the base64 of printable text.

@@ -7,6 +7,7 @@ use bstr::ByteSlice;
 use super::inert::{self, listed};
 use super::kind::Syntax;
 use super::texture::{head, is_random, run};
+use super::value::Bar;
 
 pub(super) const RULE: &str = "url-password";
 
@@ -50,13 +51,16 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     let digits = run(password, |byte| byte.is_ascii_digit());
     let is_port = digits <= 5 && password.get(digits).is_some_and(|byte| b"/?#,;".contains(byte)) && digits > 0;
     let is_path = password.contains(&b'/') && user.contains(&b'.') && !is_random(password);
-    if is_port || is_path || password.is_empty() || password.starts_with(b"//") {
+    if password.is_empty() {
+        return (user.len() >= 20 && is_random(user) && !inert::is_inert(user)).then_some(at..at + user.len());
+    }
+    if is_port || is_path || password.starts_with(b"//") {
         return None;
     }
     if listed("x-oauth-basic x api_token", password) {
         return is_random(user).then_some(at..at + user.len());
     }
-    let setting = matches!(syntax, Syntax::Config | Syntax::Quoted | Syntax::Shell | Syntax::Command);
+    let setting = Bar::of(syntax) == Bar::Any;
     let plain = password.iter().all(|&byte| byte.is_ascii_lowercase());
     let sample = match syntax {
         Syntax::Text => inert::is_toy(password) && is_reserved_host(host),

@@ -1,10 +1,9 @@
-//! Wraps the system calls and processor instructions for which no library has a safe wrapper.
+//! Wraps the system calls for which no library has a safe wrapper.
 //!
 //! All of the crate's `unsafe` code is in this module.
 
 pub(crate) mod fanotify;
 pub(crate) mod process;
 pub(crate) mod sentry;
-pub(crate) mod simd;
 pub(crate) mod thread;
 pub(crate) mod trace;

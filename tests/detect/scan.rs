@@ -66,3 +66,19 @@ fn a_terminal_gets_a_progress_bar() {
         assert!(out.contains("/5 files") && out.contains("github-token"), "{out}");
     });
 }
+
+#[test]
+fn copies_of_env_files_are_emptied_and_templates_are_not() {
+    isolated(|shop| {
+        let copies = [".env copy", ".env 2", ".env (1)", ".env2", "prod.env.old", "prod.env-2026-01-02", ".netrc.bak"];
+        let others = [".env.example-e2e", ".env.sample.ci", ".env.e2e-example", "prod.env.js", "app.env.example"];
+        copies.iter().chain(&others).for_each(|name| shop.write(name, "DB_PASSWORD=postgres\n"));
+        let report: Value = serde_json::from_str(&shop.veilfs(&["scan", "--json"]).ok()).unwrap();
+        let verdict = |name: &str| {
+            let findings = report["findings"].as_array().unwrap();
+            findings.iter().find(|one| one["path"] == name).map(|one| one["verdict"].clone())
+        };
+        copies.iter().for_each(|name| assert_eq!(verdict(name), Some(json!("emptied")), "{name}"));
+        others.iter().for_each(|name| assert_eq!(verdict(name), None, "{name}"));
+    });
+}

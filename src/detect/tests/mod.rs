@@ -8,6 +8,8 @@ mod known;
 mod properties;
 mod rules;
 mod stream;
+mod structure;
+mod syntax;
 
 use std::path::Path;
 use std::sync::LazyLock;

@@ -9,7 +9,7 @@ use crate::detect::{CustomRule, LazyRegex, Span, Stream, dotenv};
 use crate::secret::Secret;
 
 const KNOWN: &str = "{b62:24}";
-const PATHS: &[&str] = &["a.yml", "a.json", "a.sh", "a.txt", "a.js"];
+const PATHS: &[&str] = &["a.yml", "a.json", "a.sh", "a.txt", "a.js", "a.csv", "password.txt"];
 const SETTINGS: &[&str] = &[
     "ghp_{b62:36}",
     "AKIA{upper:16}",
@@ -22,6 +22,10 @@ const SETTINGS: &[&str] = &[
     "acme_{lower:8}",
     "token = '{b62:20}'",
     "kind: Secret\ndata:\n  a: {b64:12}",
+    "passwords: [{lower:6}, '{b62:12}']",
+    "{\"value\": \"{lower:6}\", \"sensitive\": true}",
+    "Cookie: a={b62:20}",
+    "token: \x1b[32m{b62:20}\x1b[0m",
     "plain words",
     "é",
     "<password>{lower:5}</password>",
@@ -57,6 +61,19 @@ const SCRAPS: &[&str] = &[
     "PRIVATE KEY-----",
     "{b62:44}",
     "{digit:4}",
+    "[",
+    "]",
+    "(",
+    ")",
+    "- ",
+    "\t",
+    "\x1b[0m",
+    "%3D",
+    "&quot;",
+    "name",
+    "value",
+    "cookie",
+    "sensitive: true",
     "\0",
     "\u{feff}",
 ];
@@ -172,4 +189,24 @@ fn placeholders_are_recognised_and_the_word_is_not() {
         let text = expand(&format!("password: {{lower:{len}}}\nREDACTED [REDACTED] REDACTED_VALUE XX8\n"));
         assert_eq!((count(text.as_bytes()), count(masked(&engine(), "a.yml", &text).as_bytes())), (0, 1), "{len}");
     }
+}
+
+#[test]
+fn json_still_parses_whatever_its_strings_hold() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut broken = Vec::new();
+    for seed in 0..1500 {
+        let [a, b, c] = [(); 3].map(|()| {
+            let mut part = |index| rng.choice(if index % 4 == seed % 8 { SETTINGS } else { SCRAPS }).unwrap();
+            expand_with(seed, &(0..seed % 9).map(&mut part).copied().collect::<String>())
+        });
+        let data = serde_json::json!({"a": a, "b": [&b, &c], "c": serde_json::json!({&b: c}).to_string()});
+        let text = if seed % 2 == 0 { format!("{data:#}") } else { data.to_string() };
+        for path in ["a.json", "a.js"] {
+            if serde_json::from_str::<serde_json::Value>(&masked(&ENGINE, path, &text)).is_err() {
+                broken.push(format!("{path}: {:?}", marked(&ENGINE, path, &text)));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{}", broken.join("\n"));
 }
