@@ -1,7 +1,7 @@
 //! The user's rules, exceptions and gitleaks file.
 
 use super::*;
-use crate::detect::{CustomRule, LazyRegex, gitleaks};
+use crate::detect::{CustomRule, LazyRegex, Span, gitleaks};
 
 fn with_rule(regex: &str, trusted: bool) -> Engine {
     Engine::new([7; 32], &[CustomRule::new("own", LazyRegex::new(regex).unwrap(), trusted)], &[])
@@ -36,7 +36,8 @@ fn an_untrusted_rule_sees_nothing_of_a_protected_file() {
         assert!(engine.strong_values(Path::new(".env"), text.as_bytes()).is_empty());
         let mut scanner = engine.env_scanner(Path::new(".env"));
         scanner.feed(text.as_bytes());
-        scanner.finish()
+        // The hash of a span's value is never shown.
+        scanner.finish().into_iter().map(|span| Span { value_hash: 0, ..span }).collect::<Vec<_>>()
     });
     assert_eq!(first, second);
 }
