@@ -160,6 +160,8 @@ fn a_value_is_stored_whole_although_the_user_rewrites_its_file_meanwhile() {
                 let _stop = Stop(&done);
                 shop.inside(&format!("echo >> {name}")).ok();
             });
+            // The save below can then get the token only from what veilfs has kept.
+            shop.write(&name, "");
             fs::write(shop.view.join(&name), seen).unwrap();
             assert_eq!(shop.read_real(&name), app_yml(), "round {round}");
         }
