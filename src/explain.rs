@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::backing::present;
 use crate::builds::PrivateDirs;
+use crate::container::{self, Withheld};
 use crate::fault::{Answer, Wait};
 use crate::mask::{FileMask, Masker, OpenFile, is_git_path};
 use crate::policy::Policy;
@@ -27,7 +28,7 @@ pub(crate) enum Reader {
 #[derive(Serialize)]
 pub(crate) struct Explanation {
     path: String,
-    /// `hidden`, `emptied`, `masked`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
+    /// `hidden`, `emptied`, `masked`, `withheld`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
     verdict: &'static str,
     rule: Option<String>,
     /// The policy file and line of the rule.
@@ -57,7 +58,7 @@ pub(crate) fn explain(
         verdict = [by_name(true), by_name(false)].into_iter().max_by_key(|verdict| verdict.cover).unwrap_or_default();
     }
     let place = |rule: &Arc<Rule>| format!("`{}` ({})", shown(&rule.pattern), rule.source);
-    let mut spans = BTreeMap::new();
+    let (mut spans, mut withheld_by) = (BTreeMap::new(), None);
     let mut rule = verdict.rule.clone();
     let (name, meaning) = match verdict.cover {
         _ if private.is_some() => {
@@ -89,13 +90,23 @@ pub(crate) fn explain(
             ("unscanned", "It is shown as it is, secrets and all.".into())
         }
         Cover::Visible if !masker.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
-        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| masked_by(masker, path)) {
+        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| judged(masker, path)) {
             Some(Err(fault)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {fault}.")),
-            Some(Ok(found)) if !found.is_empty() => {
-                spans = found;
+            Some(Ok((_, Some(withheld)))) => {
+                withheld_by = Some(shown(&*withheld.rule));
+                ("withheld", format!("It cannot be opened, because {withheld}."))
+            }
+            Some(Ok((mask, None))) if !mask.spans().is_empty() => {
+                mask.spans().iter().for_each(|span| *spans.entry(shown(&*span.rule)).or_default() += 1);
                 ("masked", "Each secret reads as a placeholder. Leave one intact in this file, and saving keeps the real value.".into())
             }
-            Some(Ok(_)) => ("visible", "No secret is found in it.".into()),
+            Some(Ok((mask, None))) => match mask.unopened() {
+                Some(format) => (
+                    "visible",
+                    format!("It is shown as it is. It is or holds {format} data, which veilfs does not look into."),
+                ),
+                None => ("visible", "No secret is found in it.".into()),
+            },
             None if stat.is_none() => ("visible", "Nothing is there now.".into()),
             None => ("visible", String::new()),
         },
@@ -103,7 +114,7 @@ pub(crate) fn explain(
     Explanation {
         path: shown(if path.as_os_str().is_empty() { Path::new(".") } else { path }),
         verdict: name,
-        rule: rule.as_ref().map(|rule| shown(&rule.pattern)).or_else(|| spans.keys().next().cloned()),
+        rule: rule.as_ref().map(|rule| shown(&rule.pattern)).or(withheld_by).or_else(|| spans.keys().next().cloned()),
         source: rule.map(|rule| rule.source.clone()),
         read_only: verdict.read_only.as_ref().map(place),
         spans,
@@ -111,13 +122,23 @@ pub(crate) fn explain(
     }
 }
 
-fn masked_by(masker: &Masker, path: &Path) -> Answer<BTreeMap<String, usize>> {
+/// The mask of the file at `path`, and why it is withheld, be that for its own sake or a SQLite companion's.
+fn judged(masker: &Masker, path: &Path) -> Answer<(FileMask, Option<Withheld>)> {
+    let mask = scanned(masker, path)?;
+    let of_other = |other: PathBuf| {
+        let mask = scanned(masker, &other).ok()?;
+        mask.withheld().filter(|withheld| withheld.is_database).map(|withheld| withheld.of_companion(&other))
+    };
+    let withheld =
+        mask.withheld().cloned().or_else(|| container::family_of(path).filter(|it| it != path).find_map(of_other));
+    Ok((mask, withheld))
+}
+
+fn scanned(masker: &Masker, path: &Path) -> Answer<FileMask> {
     let fd = &masker.tree().file(path, OFlags::RDONLY)?;
     let (file, mut mask) = (OpenFile { masker, path, fd, scanned: true, wait: Wait::AsNeeded }, FileMask::default());
     mask.refresh(&file, &file.stat()?)?;
-    let mut rules = BTreeMap::new();
-    mask.spans().iter().for_each(|span| *rules.entry(shown(&*span.rule)).or_default() += 1);
-    Ok(rules)
+    Ok(mask)
 }
 
 impl fmt::Display for Explanation {

@@ -5,6 +5,7 @@ mod backing;
 mod builds;
 mod channel;
 mod cli;
+mod container;
 mod detect;
 mod error;
 mod explain;

@@ -1,7 +1,8 @@
-//! `veilfs scan` lists what the view would hide, empty or mask, without mounting anything.
+//! `veilfs scan` lists what the view would hide, empty, mask or withhold, without mounting anything.
 
 mod findings;
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -19,7 +20,7 @@ pub(super) struct Args {
     /// The project's real directory
     #[arg(default_value = ".")]
     dir: PathBuf,
-    /// Exit with 1 if a visible file holds a secret
+    /// Exit with 1 if a visible file holds a secret or is withheld
     #[arg(long)]
     fail: bool,
     /// Print JSON
@@ -35,16 +36,30 @@ fn table(findings: &[Finding]) -> String {
     let width = findings.iter().map(|finding| finding.path.chars().count()).filter(|&len| len <= MAX_PADDED).max();
     let width = width.unwrap_or(MAX_PADDED).max("PATH".len());
     let mut table = format!("{:width$}  {:>6}  {:10}  RULE\n", "PATH", "LINE", "VERDICT");
-    for Finding { path, line, verdict, rule } in findings {
+    for Finding { path, line, verdict, rule, reason } in findings {
         let line = line.map_or("-".to_owned(), |line| line.to_string());
-        let _ = writeln!(table, "{path:width$}  {line:>6}  {:10}  {rule}", verdict.name());
+        let reason = reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
+        let _ = writeln!(table, "{path:width$}  {line:>6}  {:10}  {rule}{reason}", verdict.name());
     }
     table
 }
 
 fn summary(report: &Report) -> String {
+    let mut summary = String::new();
+    let formats: BTreeSet<&str> = report.unopened.iter().map(|file| file.format).collect();
+    if !formats.is_empty() {
+        let (files, formats) = (count(report.unopened.len(), "file"), Vec::from_iter(formats).join(", "));
+        let _ = writeln!(summary, "Served, but not looked into in full: {files} ({formats}). `--json` lists them.");
+    }
+    let withheld = match report.count(Verdict::Withheld) {
+        0 => String::new(),
+        files => {
+            summary += "To serve a withheld file as it is, list it under `paths.unscanned`.\n";
+            format!(", {files} withheld")
+        }
+    };
     format!(
-        "{} hidden, {} emptied, {} masked; scanned {} ({})",
+        "{summary}{} hidden, {} emptied, {} masked{withheld}; scanned {} ({})",
         report.count(Verdict::Hidden),
         report.count(Verdict::Emptied) + report.count(Verdict::Keys),
         report.count(Verdict::Masked),
@@ -70,6 +85,6 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     if unreadable > 0 {
         tracing::error!("could not read {}", count(unreadable, "path"));
     }
-    let failed = unreadable > 0 || args.fail && report.count(Verdict::Masked) > 0;
+    let failed = unreadable > 0 || args.fail && report.count(Verdict::Masked) + report.count(Verdict::Withheld) > 0;
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

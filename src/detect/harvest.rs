@@ -39,6 +39,15 @@ fn from_entry<'a>(name: &[u8], value: &'a [u8]) -> Vec<&'a [u8]> {
 }
 
 impl Engine {
+    /// The prefixes by which providers' tokens can be picked out of other text.
+    pub fn token_prefixes() -> impl Iterator<Item = &'static str> {
+        let rules = super::catalog::RULES.iter().filter(|rule| !rule.any_case);
+        rules
+            .flat_map(|rule| &rule.starts)
+            .map(String::as_str)
+            .filter(|it| it.len() >= 4 || ["sk-", "eyJ", "hf_", "SG."].contains(it))
+    }
+
     /// The values of a hidden or emptied file that are safe to mask everywhere.
     pub fn strong_values(&self, path: &Path, content: &[u8]) -> Vec<Secret> {
         let content = head(content, MAX_SIZE);

@@ -81,17 +81,16 @@ impl Adapter {
     fn set_lock(&self, req: &Request, node: INodeNo, handle: FileHandle, lock: Lock, sleep: bool, reply: ReplyEmpty) {
         let (id, handle, request) = (NodeId(node.0), HandleId(handle.0), req.request_id().0);
         let (waits, notifier) = (self.waits.clone(), self.notifier.clone());
+        let drop_pages = move |node| notifier.get().into_iter().for_each(|kernel| kernel.drop_pages(node));
         serve! { self, req, reply, "lock", id, None, [], |view, caller| match caller.wait {
-            Wait::Briefly => match view.lock(handle, lock) {
-                result if is_taken(&result) || matches!(result, Ok(true)) => {
+            Wait::Briefly => match view.lock(caller.wait, handle, lock, &drop_pages) {
+                result if is_taken(&result) || matches!(result, Err(Fault::WouldBlock)) => {
                     waits.begin(request);
                     Err(Fault::WouldBlock)
                 }
-                result => result.map(drop),
+                result => result,
             },
-            Wait::AsNeeded => waits.finish(request, sleep, || view.lock(handle, lock)).map(|changed_outside| {
-                let _ = notifier.get().filter(|_| changed_outside).map(|kernel| kernel.drop_pages(id));
-            }),
+            Wait::AsNeeded => waits.finish(request, sleep, || view.lock(caller.wait, handle, lock, &drop_pages)),
         }, reply_empty }
     }
 }

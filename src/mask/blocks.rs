@@ -25,6 +25,11 @@ pub(super) fn hash(store: &Store, block: &[u8]) -> u64 {
     }
 }
 
+/// A hash of a whole content of `size` bytes, from the hashes of its blocks.
+pub(super) fn digest(size: u64, blocks: impl Iterator<Item = u64>) -> u64 {
+    blocks.fold(size, |digest, block| xxh3_64_with_seed(&block.to_le_bytes(), digest))
+}
+
 #[expect(clippy::box_collection, reason = "every file that has been read holds one, so it is kept small")]
 pub(super) enum Hashes {
     /// Most files are one block long, and then need no allocation.

@@ -8,14 +8,16 @@ use rustc_hash::FxHashSet;
 
 use super::masker::Masker;
 use super::naming::{self, Source};
-use super::pass::{Content, Pass};
+use super::pass::{Content, Pass, Scanned};
 use super::restorable::{self, Exceptions, Restorable};
 use super::spans::{filler, overlapping, overlay};
+use super::withheld;
+use crate::container::{self, Format, Inspector, Outcome, Withheld};
 use crate::detect::{self, Span};
 use crate::error::{Context, Result};
 use crate::fault::Answer;
 use crate::secret::Secret;
-use crate::store::Value;
+use crate::store::{Record, Value};
 use crate::text::shown;
 
 /// Real bytes made from the view's, and the values that were put back.
@@ -25,23 +27,55 @@ pub(crate) struct Restored {
 }
 
 impl Masker {
-    /// The masked spans of `real` as the content of `path`. If the store cannot be read, all of it is one masked span.
+    /// The masked spans of `real` as the content of `path`. If it is withheld, or if the store cannot be read, all of it is
+    /// one masked span.
     pub fn spans(&self, path: &Path, real: &[u8]) -> Vec<Span> {
-        if !self.masks || self.protected.verdict(path, false).unscanned.is_some() {
+        if !self.is_scanned(path) {
             return Vec::new();
         }
         let scan = || -> Answer<Vec<Span>> {
-            let scanners = vec![self.known.current_engine()?.scanner(path)];
-            let record = self.store.cached().files.get(&path.into()).cloned();
-            let history = if record.is_some() { self.history_of(path) } else { Vec::new() };
-            let mut pass = Pass::new(&self.store, scanners, Vec::new()).with_record(record, history, 0)?;
-            pass.feed(0, real);
-            Ok(pass.finish(path, Content::InMemory)?.spans)
+            Ok(match self.inspect(path, real)? {
+                Some((_, Outcome::Withheld(withheld))) => vec![filler(0..real.len() as u64, withheld.rule)],
+                Some((scanned, _)) => scanned.spans,
+                None => self.pass_over(path, real)?.0.finish(path, Content::InMemory)?.spans,
+            })
         };
         scan().unwrap_or_else(|fault| {
             tracing::error!("all of {} is masked: {fault}", shown(path));
             vec![filler(0..real.len() as u64, "store-unreadable".into())]
         })
+    }
+
+    /// Why `real` is withheld as the content of `path`, if it is.
+    pub fn withheld(&self, path: &Path, real: &[u8]) -> Option<Withheld> {
+        match self.is_scanned(path).then(|| self.inspect(path, real))? {
+            Ok(Some((_, Outcome::Withheld(withheld)))) => Some(withheld),
+            Ok(_) => None,
+            Err(fault) => Some(Withheld::new("store-unreadable", format!("it cannot be inspected: {fault}"))),
+        }
+    }
+
+    fn is_scanned(&self, path: &Path) -> bool {
+        self.masks && self.protected.verdict(path, false).unscanned.is_none()
+    }
+
+    fn pass_over(&self, path: &Path, real: &[u8]) -> Answer<(Pass<'_>, Option<Arc<Record>>)> {
+        let scanners = vec![self.known.current_engine()?.scanner(path)];
+        let record = self.store.cached().files.get(&path.into()).cloned();
+        let history = if record.is_some() { self.history_of(path) } else { Vec::new() };
+        let mut pass = Pass::new(&self.store, scanners, Vec::new()).with_record(record.clone(), history, 0)?;
+        pass.feed(0, real);
+        Ok((pass, record))
+    }
+
+    /// What the scan and the inspection of `real` find, if it is a container.
+    fn inspect(&self, path: &Path, real: &[u8]) -> Answer<Option<(Scanned, Outcome)>> {
+        let Some(format) = Format::of(path, real) else { return Ok(None) };
+        let (engine, (pass, record)) = (self.known.current_engine()?, self.pass_over(path, real)?);
+        let inspector = Inspector { engine: &engine, paths: &self.protected.paths };
+        let source = container::Source { bytes: &real, size: real.len() as u64 };
+        let inspect = |spans: &[Span]| inspector.inspect(path, format, source, spans, None);
+        withheld::judge(pass, path, record.as_deref(), Content::InMemory, inspect).map(Some)
     }
 
     /// The view's bytes for `real` as the content of `path`, or `None` if they are the same.
@@ -65,7 +99,12 @@ impl Masker {
     /// Lets the view restore the placeholders of `real`, which git's history holds at `path`. Checking out an old
     /// commit in the view then gives the real file its real values.
     pub fn allow_from_history(&self, path: &Path, real: &[u8]) {
-        self.add_to_history(path, self.values_of(path, real, &self.spans(path, real)));
+        self.add_to_history(path, self.values_of(path, real, &self.restorable_spans(path, real)));
+    }
+
+    /// Nothing in a container is ever restored.
+    fn restorable_spans(&self, path: &Path, real: &[u8]) -> Vec<Span> {
+        if Format::of(path, real).is_some() { Vec::new() } else { self.spans(path, real) }
     }
 
     /// The values behind `spans`. A weak one comes with each placeholder that it has ever had at `path`, since the
@@ -113,7 +152,8 @@ impl Masker {
         let record = contents.at(path);
         values.extend(contents.resolve(&record.restorable));
         drop(contents);
-        let sources: Vec<_> = from.iter().rev().map(|(path, real)| (path, real, self.spans(path, real))).collect();
+        let sources: Vec<_> =
+            from.iter().rev().map(|(path, real)| (path, real, self.restorable_spans(path, real))).collect();
         values.extend(sources.iter().flat_map(|(path, real, spans)| self.values_of(path, real, spans)));
         let (restorable, mut exceptions) = (Restorable::new(values).context(fail)?, Exceptions(record.exceptions));
         for (_, real, spans) in &sources {

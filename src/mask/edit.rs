@@ -54,9 +54,27 @@ impl FileMask {
         Edit::begin(self, file, u64::MAX, Placeholders::Literal)?.write(None, data)
     }
 
-    /// Puts the file's values in the store, before it is unlinked, replaced or moved.
+    /// Puts the file's values in the store, before it is unlinked, replaced or moved. A withheld archive has none to
+    /// save, and may go as it is.
     pub fn save_values(&mut self, file: &OpenFile) -> Answer<()> {
-        Edit::begin(self, file, 0, Placeholders::Literal).map(drop)
+        let saved = Edit::begin(self, file, 0, Placeholders::Literal).map(drop);
+        saved.or_else(
+            |fault| if self.is_withheld_archive() && fault.errno() == Errno::ACCESS { Ok(()) } else { Err(fault) },
+        )
+    }
+
+    /// Empties the file, whose mask must be fresh. That is the one change that a withheld archive allows.
+    pub fn empty(&mut self, file: &OpenFile, allowed: &Writable) -> Answer<()> {
+        if !self.is_withheld_archive() {
+            return self.edit(file, allowed)?.resize(0);
+        }
+        rustix::fs::ftruncate(file.fd, 0)?;
+        self.doubt();
+        self.refresh(file, &file.stat()?)
+    }
+
+    fn is_withheld_archive(&self) -> bool {
+        self.withheld().is_some_and(|withheld| !withheld.is_database)
     }
 
     /// Restores the placeholders that were written into the file before its path could restore them.

@@ -10,11 +10,13 @@ use std::sync::Arc;
 use super::blocks::{self, BLOCK, Forecast, Hashes};
 use super::checked::{CheckedBytes, room};
 use super::masker::Masker;
-use super::open_file::OpenFile;
+use super::open_file::{OpenFile, QUICK};
 use super::pass::{Content, Pass, Scanned};
 use super::saved::Saved;
 use super::spans::{overlapping, overlay};
+use super::withheld::{self, Sniffer};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
+use crate::container::{Outcome, Withheld};
 use crate::detect::{Engine, Scanner, Span};
 use crate::fault::{Answer, Fault};
 use crate::secret::Secret;
@@ -41,13 +43,15 @@ pub(super) enum Checked {
     Scanned(Hashes),
     /// Blocks with these hashes hold only what the agent was shown or has written itself.
     Written(Hashes),
+    /// They are not, and the file cannot be masked. None of it is served.
+    Withheld(Box<Withheld>),
 }
 
 impl Checked {
     pub fn hashes(&self) -> Option<&Hashes> {
         match self {
             Self::Scanned(hashes) | Self::Written(hashes) => Some(hashes),
-            Self::No | Self::Exempt => None,
+            Self::No | Self::Exempt | Self::Withheld(_) => None,
         }
     }
 }
@@ -70,6 +74,9 @@ pub(crate) struct FileMask {
     pub(super) mode_changed: bool,
     /// The record that the spans rest on, as of the last scan. It is needed once the file has lost its name.
     record: Option<Arc<Record>>,
+    /// The last scan found the file to be a container.
+    pub(super) is_container: bool,
+    unopened: Option<&'static str>,
 }
 
 impl FileMask {
@@ -89,9 +96,26 @@ impl FileMask {
         &self.spans
     }
 
-    /// The rule of the first masked span.
+    /// The rule of the first masked span, or the rule by which the file is withheld.
     pub fn rule(&self) -> Option<&Arc<str>> {
-        self.spans.first().map(|span| &span.rule)
+        self.spans.first().map(|span| &span.rule).or(self.withheld().map(|withheld| &withheld.rule))
+    }
+
+    pub fn withheld(&self) -> Option<&Withheld> {
+        if let Checked::Withheld(withheld) = &self.checked { Some(withheld) } else { None }
+    }
+
+    fn check_served(&self) -> Answer<()> {
+        self.withheld().map_or(Ok(()), |withheld| Err(withheld::refusal(withheld)))
+    }
+
+    /// The format of something in the file that has not been looked into.
+    pub fn unopened(&self) -> Option<&'static str> {
+        self.unopened
+    }
+
+    pub fn is_container(&self) -> bool {
+        self.is_container
     }
 
     pub fn is_written(&self) -> bool {
@@ -128,7 +152,7 @@ impl FileMask {
         self.drop_saved();
         self.resume = None;
         if let Checked::Scanned(hashes) = &mut self.checked
-            && !(same_kind && self.spans.is_empty())
+            && !(same_kind && self.spans.is_empty() && !self.is_container)
         {
             self.checked = if self.resumed { Checked::No } else { Checked::Written(std::mem::take(hashes)) };
         }
@@ -148,11 +172,12 @@ impl FileMask {
 
     /// Whether the file is known, without reading it, to have no masked span.
     pub fn is_clean(&self, masker: &Masker, stat: &Stat) -> bool {
-        self.describes(stat) && self.spans.is_empty() && !self.resumed && self.is_by_latest_engine(masker)
+        self.describes(stat) && self.rule().is_none() && !self.resumed && self.is_by_latest_engine(masker)
     }
 
     fn is_by_latest_engine(&self, masker: &Masker) -> bool {
-        self.checked.hashes().is_some() && self.engine.as_ref().is_some_and(|engine| masker.known.is_latest(engine))
+        !matches!(self.checked, Checked::No | Checked::Exempt)
+            && self.engine.as_ref().is_some_and(|engine| masker.known.is_latest(engine))
     }
 
     /// Whether the spans were found by the rules that apply to the file now.
@@ -191,7 +216,7 @@ impl FileMask {
         if self.describes(stat) && self.follows_rules(file) { Ok(()) } else { self.scan(file, None, 0..0).map(drop) }
     }
 
-    /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`.
+    /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`. A withheld file has none.
     pub fn read_anew(&mut self, file: &OpenFile, size: u64) -> Answer<Vec<u8>> {
         let mut bytes = self.scan(file, None, 0..size)?;
         overlay(&self.spans, 0, &mut bytes);
@@ -205,10 +230,11 @@ impl FileMask {
         let is_fresh = self.describes(&stat) && self.follows_rules(file);
         let needs_start = self.resume.as_ref().is_none_or(|resume| offset < resume.0);
         if is_fresh && !(self.resumed && needs_start) {
-            return Ok(stat);
+            return self.check_served().map(|()| stat);
         }
         self.resume.take_if(|_| needs_start);
         self.scan(file, held, 0..0)?;
+        self.check_served()?;
         Ok(file.stat()?)
     }
 
@@ -226,7 +252,7 @@ impl FileMask {
     /// the caller has it.
     fn scan(&mut self, file: &OpenFile, held: Option<&Lock>, wanted: Range<u64>) -> Answer<Vec<u8>> {
         let (masker, stat) = (file.masker, file.stat()?);
-        if !file.scanned && stat.nlink == 0 && !self.spans.is_empty() {
+        if !file.scanned && stat.nlink == 0 && self.rule().is_some() {
             return Err(Fault::new(Errno::STALE, "it has lost the name under which its values were masked"));
         }
         if !file.scanned {
@@ -234,6 +260,13 @@ impl FileMask {
             return Ok(backing::read_range(file.fd, wanted)?);
         }
         let engine = masker.known.current_engine()?;
+        if stat.size > QUICK
+            && let Some(withheld) = file.ends(stat.size)?.too_large(file.path, stat.size)
+            && !(self.is_written() && self.describes(&stat))
+            && file.record(&stat).is_none_or(|record| record.exact.is_none())
+        {
+            return Ok(self.withhold(withheld, stat.stamp(), engine));
+        }
         let from = self.resume_offset(file, &stat, &wanted)?;
         file.allow_reading(stat.size - from)?;
         if held.is_none() && self.is_written() && self.describes(&stat) {
@@ -256,10 +289,11 @@ impl FileMask {
         let mut pass = Pass::new(&masker.store, scanners, blocks).with_record(record.clone(), history, start)?;
         self.checked = Checked::No;
 
-        let mut captured = Vec::new();
+        let (mut captured, mut sniffer) = (Vec::new(), Sniffer::default());
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
             file.each_chunk(range, |offset, chunk| {
                 pass.feed(offset, chunk);
+                sniffer.feed(file.path, stat.size, offset, chunk);
                 let clip = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
                 captured.extend_from_slice(&chunk[clip(wanted.start)..clip(wanted.end)]);
             })
@@ -279,7 +313,22 @@ impl FileMask {
             }
         }
         let earlier = self.spans[overlapping(&self.spans, 0..settled)].to_vec();
-        let Scanned { spans, blocks, .. } = pass.finish(file.path, Content::File(earlier, settled))?;
+        let (format, mut unopened) = (sniffer.format(file.path), None);
+        let Scanned { spans, blocks, .. } = match format {
+            None => pass.finish(file.path, Content::File(earlier, settled))?,
+            Some(_) if from > 0 => {
+                // What was appended has made it a container, which is judged whole.
+                drop(_lock);
+                return self.scan(file, held, wanted);
+            }
+            Some(format) => match sniffer.inspect(file, (&engine, record.as_deref()), (format, size), pass)? {
+                (_, Outcome::Withheld(withheld)) => return Ok(self.withhold(withheld, stat.stamp(), engine)),
+                (scanned, outcome) => {
+                    (resume, unopened) = (None, if let Outcome::Unopened(name) = outcome { Some(name) } else { None });
+                    scanned
+                }
+            },
+        };
         let mut saved = self.saved.take().filter(|_| from > 0);
         saved
             .iter_mut()
@@ -287,6 +336,7 @@ impl FileMask {
         let (checked, engine, resumed) = (Checked::Scanned(blocks.into()), Some(engine), from > 0);
         *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, saved, record, ..Self::default() };
         (self.stamp.size, self.stale_pages) = (size, true);
+        (self.is_container, self.unopened) = (format.is_some(), unopened);
         if !self.spans.is_empty() && size < RESUMABLE {
             // The user may rewrite the file between the agent's read and its save, which must still get these values.
             let again = || self.checked_bytes(file)?.real(0..size).ok();
@@ -295,6 +345,13 @@ impl FileMask {
             }
         }
         Ok(captured)
+    }
+
+    /// Ends a scan that has found the file to be withheld, and returns the bytes that may be served: none.
+    fn withhold(&mut self, withheld: Withheld, stamp: Stamp, engine: Arc<Engine>) -> Vec<u8> {
+        let (checked, engine) = (Checked::Withheld(withheld.into()), Some(engine));
+        *self = Self { checked, stamp, engine, stale_pages: true, is_container: true, ..Self::default() };
+        Vec::new()
     }
 
     /// What the store says of the file. Once the file has lost its name, the store may speak of another file, with which
@@ -323,8 +380,10 @@ impl FileMask {
 
     /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.
     pub fn read(&mut self, file: &OpenFile, range: Range<u64>, buffer: &mut Vec<u8>) -> Answer<Range<usize>> {
-        if !self.follows_rules(file) || (range.end > self.stamp.size && self.checked.hashes().is_some()) {
+        let may_have_grown = range.end > self.stamp.size && self.checked.hashes().is_some();
+        if !self.follows_rules(file) || may_have_grown || self.withheld().is_some() {
             self.refresh(file, &file.stat()?)?;
+            self.check_served()?;
         }
         let found = match (self.checked_bytes(file), &self.checked) {
             (Some(bytes), _) => bytes.read(range.clone(), buffer)?,
@@ -337,6 +396,7 @@ impl FileMask {
             Some(place) => place,
             None => {
                 *buffer = self.scan(file, None, range.clone())?;
+                self.check_served()?;
                 0..buffer.len()
             }
         };

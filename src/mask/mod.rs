@@ -27,6 +27,7 @@ mod saved;
 mod spans;
 mod splice;
 mod survey;
+mod withheld;
 mod writable;
 
 use std::path::{Path, PathBuf};

@@ -5,6 +5,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::blocks::{self, BLOCK};
 use super::file::{Checked, FileMask};
 use super::open_file::OpenFile;
 use super::pass::{self, Pass, Scanned};
@@ -14,10 +15,12 @@ use crate::backing::Errno;
 use crate::detect::Span;
 use crate::fault::Answer;
 use crate::role::Role;
-use crate::store::Exact;
+use crate::store::{Exact, Record};
 
-/// In a larger file, the agent's own secrets read back only until the next mount.
+/// In a larger file that is no container, the agent's own secrets read back only until the next mount.
 const LARGEST: u64 = 4 << 20;
+/// One call can make a sparse file of any size, and even the hashes of its holes take time to go through.
+const LARGEST_CONTAINER: u64 = 64 << 30;
 
 impl FileMask {
     /// Scans a file that the agent has written, and records the findings in it as the agent's own.
@@ -27,7 +30,17 @@ impl FileMask {
         let Some(engine) = self.engine.clone().filter(|_| self.is_written() && self.describes(&stat)) else {
             return Ok(());
         };
-        if file.masker.role == Role::Task || stat.nlink == 0 || stat.size > LARGEST {
+        if file.masker.role == Role::Task || stat.nlink == 0 {
+            return Ok(());
+        }
+        // In a small file of a format that is not looked into, the scan below finds all that could withhold it.
+        if !has_values
+            && stat.size <= LARGEST_CONTAINER
+            && file.format()?.is_some_and(|format| format.is_opened() || stat.size > LARGEST)
+        {
+            return self.record_own_container(file);
+        }
+        if stat.size > LARGEST {
             return Ok(());
         }
         let mut pass = Pass::new(store, vec![engine.scanner(file.path)], Vec::new());
@@ -65,6 +78,19 @@ impl FileMask {
             })?;
         }
         self.checked = Checked::Scanned(blocks.into());
+        Ok(())
+    }
+
+    /// Records that the agent knows all of this container, so that no later scan withholds it. The file is not read. The
+    /// hashes are of what the agent wrote, so they match nothing else.
+    fn record_own_container(&mut self, file: &OpenFile) -> Answer<()> {
+        let (Checked::Written(hashes), size) = (&mut self.checked, self.stamp.size) else { return Ok(()) };
+        let digest = blocks::digest(size, (0..size.div_ceil(BLOCK as u64)).map(|block| hashes.get(block)));
+        file.masker.store.update(|contents, batch| {
+            let exact = Some(Exact { digest, masked: Vec::new(), own: Vec::new() });
+            batch.file(contents, file.path.into(), Record { exact, ..contents.at(file.path) });
+        })?;
+        (self.checked, self.is_container) = (Checked::Scanned(std::mem::take(hashes)), true);
         Ok(())
     }
 }

@@ -89,10 +89,19 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// The hashes of the blocks so far.
+    pub fn blocks(&self) -> &[u64] {
+        &self.blocks
+    }
+
+    /// A hash of the whole content so far.
+    pub fn digest(&self) -> u64 {
+        blocks::digest(self.length, self.blocks.iter().copied())
+    }
+
     /// What the rules have found, with the placeholders that the detector proposes.
     pub fn findings(&mut self) -> Scanned {
-        let blocks = std::mem::take(&mut self.blocks);
-        let digest = blocks.iter().fold(self.length, |digest, block| xxh3_64_with_seed(&block.to_le_bytes(), digest));
+        let (digest, blocks) = (self.digest(), std::mem::take(&mut self.blocks));
         Scanned { spans: self.scanners.drain(..).flat_map(Scanner::finish).collect(), blocks, digest }
     }
 

@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::FileType;
 
 use crate::backing::{self, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
+use crate::container;
 use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::policy::paths::{Cover, Paths, Rule, Verdict};
@@ -77,6 +78,14 @@ impl Protected {
             return Verdict { cover: Cover::Hidden, rule: Some(OWN.clone()), ..Verdict::default() };
         }
         let mut verdict = self.paths.verdict(path, is_dir);
+        if let Some(database) = container::database_of(path).filter(|_| !is_dir) {
+            // A SQLite database's companions hold its rows too, and it cannot be used without them.
+            let database = self.verdict(database, false);
+            if database.cover == Cover::Hidden {
+                tighten(&mut verdict, &Verdict { read_only: None, ..database.clone() });
+            }
+            verdict.unscanned = verdict.unscanned.or(database.unscanned);
+        }
         let followed = self.followed.read();
         if !followed.aliases.is_empty() {
             for (depth, alias) in

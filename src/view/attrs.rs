@@ -93,6 +93,8 @@ impl View {
             return Err(request.refuse(&target.path, "holds protected files", Errno::PERM));
         }
         if let Some(size) = changes.size {
+            // A file that is open has been checked already.
+            changes.handle.map_or_else(|| self.check_family(request, &target.path), |_| Ok(()))?;
             self.truncate(request, id, size, changes)?;
         }
         let stat = self.restamping(caller, id, &target, || self.apply(&target, changes))?;

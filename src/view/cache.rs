@@ -1,16 +1,23 @@
 //! What the view tells the kernel, which caches its names, attributes and pages.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::FileType;
 
 use super::ids::NodeId;
+use crate::container;
 
 /// How long the kernel may cache what is watched for changes, and what is not.
 pub(super) const WATCHED_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 pub(super) const UNWATCHED_TTL: Duration = Duration::from_millis(250);
+
+/// How long the kernel may cache the name `path`, given the `usual` time. SQLite decides whether to recover a database by
+/// whether its companions exist, so it must never get an old answer.
+pub(super) fn name_ttl(path: &Path, usual: Duration) -> Duration {
+    if container::database_of(path).is_some() { Duration::ZERO } else { usual }
+}
 
 /// Something that the kernel has cached and must drop, or a change that watchers inside the view should hear of.
 pub(crate) enum Notice {

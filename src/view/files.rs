@@ -20,6 +20,7 @@ use super::resolve::size_and_time;
 use crate::audit::Action;
 use crate::backing::{self, Errno, Stat};
 use crate::builds::Origin;
+use crate::container;
 use crate::fault::{Answer, Fault};
 use crate::mask::{FileMask, OpenFile, Writable};
 use crate::policy::paths::Verdict;
@@ -142,9 +143,16 @@ impl View {
             self.send_ahead(id, &content, &mut mask, &open, &stat)?;
         }
         mask.refresh(&open, &stat)?;
-        let rule = mask.rule().cloned();
+        if mask.is_container() || container::database_of(&path).is_some() {
+            parking_lot::MutexGuard::unlocked(&mut mask, || self.check_family(request, &path))?;
+            mask.refresh(&open, &Stat::of(&file)?)?;
+        }
+        if let Some(withheld) = mask.withheld().filter(|it| it.is_database || !flags.contains(OFlags::TRUNC)) {
+            return Err(request.withhold(&path, withheld));
+        }
+        let rule = mask.spans().first().map(|span| span.rule.clone());
         if let Some(allowed) = allowed.filter(|_| flags.contains(OFlags::TRUNC)) {
-            mask.edit(&open, &allowed)?.resize(0)?;
+            mask.empty(&open, &allowed)?;
             self.apply_set_ids(id, &file, &mut mask, set_ids)?;
         }
         let keep_pages = !mask.take_stale_pages() && layer != Layer::Private;
@@ -185,7 +193,9 @@ impl View {
         let Some(cache) = self.cache.get().filter(|_| fits) else { return Ok(()) };
         let bytes = mask.read_anew(open, stat.size)?;
         // The kernel would take a longer content for the file's new size.
-        let agreed = mask.describes(stat) && self.nodes.lock().get(id)?.size_and_time == size_and_time(stat);
+        let agreed = mask.withheld().is_none()
+            && mask.describes(stat)
+            && self.nodes.lock().get(id)?.size_and_time == size_and_time(stat);
         // The notice of an outside write may have overtaken these pages. Then the open drops them.
         if agreed && cache.fill(id, &bytes) && !content.doubted.load(Ordering::Acquire) {
             mask.take_stale_pages();
@@ -323,6 +333,9 @@ impl View {
         let mut mask = handle.content.lock(caller.wait)?;
         self.with_file(self.request(caller, "read"), &handle, &mut mask, |mask, open, _, _| {
             let place = mask.read(open, range, buffer);
+            if let Some(withheld) = mask.withheld().filter(|_| !handle.logged.swap(true, Ordering::Relaxed)) {
+                return Err(self.request(&handle.opener, "read").withhold(open.path, withheld));
+            }
             if let Some(rule) = mask.rule().filter(|_| !handle.logged.swap(true, Ordering::Relaxed)) {
                 // The file got its secret while it was open.
                 self.request(&handle.opener, "read").record(Action::Redacted, open.path, rule);

@@ -18,6 +18,7 @@ use super::resolve::{Attr, Entry, Resolved};
 use super::{View, private};
 use crate::audit::Action;
 use crate::backing::{self, Errno, Io, Stat};
+use crate::container;
 use crate::fault::{Answer, Fault};
 use crate::mask::{FileMask, Writable, is_git_path};
 use crate::policy::paths::{Cover, Verdict};
@@ -167,6 +168,9 @@ impl View {
         mode: u32,
         flags: OFlags,
     ) -> Answer<(Attr, Opened)> {
+        if container::database_of(Path::new(name)).is_some() {
+            self.check_family_named(self.request(caller, "create"), parent, name)?;
+        }
         let claim = self.claim_name(caller.wait, parent, name)?;
         let [path] = &claim.paths;
         let real_flags = real_access(flags | OFlags::RDWR) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -298,6 +302,7 @@ impl View {
 
     pub fn unlink(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<()> {
         let request = self.request(caller, "unlink");
+        self.check_family_named(request, parent, name)?;
         let content = self.content_named(parent, name);
         let mut mask = content.lock(caller.wait)?;
         let claim = self.claim_name(caller.wait, parent, name)?;

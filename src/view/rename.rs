@@ -86,6 +86,8 @@ impl View {
             return Err(Fault::new(Errno::INVAL, "the view makes no whiteouts"));
         }
         let request = self.request(caller, "rename");
+        self.check_family_named(request, from.0, from.1)?;
+        self.check_family_named(request, to.0, to.1)?;
         // The kernel has locked both inodes, so no other rename takes these two locks in the other order.
         let (moving, replaced) = (self.content_named(from.0, from.1), self.content_named(to.0, to.1));
         let replaced = if Arc::ptr_eq(&moving, &replaced) { Arc::default() } else { replaced };
@@ -183,6 +185,7 @@ impl View {
         if let Some(rule) = mask.rule().filter(|_| entry.stat.is_file() && !self.is_scanned(layer, &verdict)) {
             return Err(request.refuse(from.path, rule, Errno::PERM));
         }
+        self.check_stays_withheld(request, (from.path, to.path), &entry.stat, Some(mask))?;
         Ok(Move { from, to, entry, may_leave, may_arrive, layer, verdict })
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::FileType;
 
 use super::View;
-use super::cache::{UNWATCHED_TTL, WATCHED_TTL};
+use super::cache::{UNWATCHED_TTL, WATCHED_TTL, name_ttl};
 use super::claims::{Claim, Purpose};
 use super::ids::NodeId;
 use super::nodes::{Layer, Nodes, Remains};
@@ -148,7 +148,7 @@ impl View {
                     || self.masker.protected.verdict(path, false).cover == Cover::Emptied
                     || (!self.builds.private.holds(path) && self.builds.private.rule(path, None).is_some());
                 let watched = self.nodes.lock().get(parent)?.watched;
-                Ok(Lookup::Absent(if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL }))
+                Ok(Lookup::Absent(name_ttl(path, if watched && !in_overlay { WATCHED_TTL } else { UNWATCHED_TTL })))
             }
         }
     }
@@ -194,6 +194,7 @@ impl View {
             // Nothing reports it when another mount removes this directory, or a rename above it ends its privacy.
             attr.ttl = UNWATCHED_TTL;
         }
+        attr.ttl = name_ttl(path, attr.ttl);
         Ok(attr)
     }
 

@@ -74,6 +74,7 @@ impl View {
         if let (Some(rule), None) | (None, Some(rule)) = (&was.read_only, &will_be.read_only) {
             return Err(request.refuse(moved_dir, &rule.pattern, Errno::PERM));
         }
+        self.check_stays_withheld(request, (old, new), stat, None)?;
         let stays_scanned = self.is_scanned(Layer::Project, &will_be);
         let is_readable = stat.is_file() && was.cover == Cover::Visible;
         let to_restore = is_readable && stays_scanned && self.gains_values(old, new, &was);

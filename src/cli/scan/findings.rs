@@ -14,6 +14,7 @@ use rustix::fs::{FileType, OFlags};
 use serde::Serialize;
 
 use crate::backing::{self, Tree};
+use crate::container::{self, Ends, Format, Inspector, OnDisk, Outcome, Withheld};
 use crate::detect::{self, Engine, Span};
 use crate::error::{Context, Result};
 use crate::mask;
@@ -32,6 +33,7 @@ pub(super) enum Verdict {
     /// Emptied, under `env_files = "keys"`.
     Keys,
     Masked,
+    Withheld,
     Unreadable,
 }
 
@@ -42,6 +44,7 @@ impl Verdict {
             Self::Emptied => "emptied",
             Self::Keys => "keys-only",
             Self::Masked => "masked",
+            Self::Withheld => "withheld",
             Self::Unreadable => "unreadable",
         }
     }
@@ -61,6 +64,16 @@ pub(super) struct Finding {
     pub verdict: Verdict,
     /// The path pattern, the detection rule, or why the path could not be read.
     pub rule: String,
+    /// Why the file is withheld.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+/// A file that is served although it is, or holds, something in a format that veilfs does not look into.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(super) struct Unopened {
+    pub path: String,
+    pub format: &'static str,
 }
 
 #[derive(Serialize)]
@@ -69,6 +82,8 @@ pub(super) struct Report {
     pub files: usize,
     pub bytes: u64,
     pub findings: Vec<Finding>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unopened: Vec<Unopened>,
 }
 
 impl Report {
@@ -83,6 +98,9 @@ struct Scan<'a> {
     tree: Tree,
     bytes: AtomicU64,
     findings: Mutex<Vec<Finding>>,
+    unopened: Mutex<Vec<Unopened>>,
+    /// The SQLite files that are withheld, for what they hold themselves.
+    databases: Mutex<Vec<(PathBuf, Withheld)>>,
 }
 
 /// The line of each span, counted from 1.
@@ -103,10 +121,47 @@ fn lines(mut file: File, spans: &[Span]) -> io::Result<Vec<u64>> {
 }
 
 impl Scan<'_> {
+    /// A file can be named after a token, so its path is masked too.
+    fn shown(&self, path: &Path) -> String {
+        shown_bytes(&self.engine.mask(path.as_os_str().as_bytes()))
+    }
+
     fn note(&self, path: &Path, line: Option<u64>, verdict: Verdict, rule: &str) {
-        // A file can be named after a token.
-        let path = shown_bytes(&self.engine.mask(path.as_os_str().as_bytes()));
-        self.findings.lock().push(Finding { path, line, verdict, rule: shown(rule) });
+        self.findings.lock().push(Finding { path: self.shown(path), line, verdict, rule: shown(rule), reason: None });
+    }
+
+    fn note_withheld(&self, path: &Path, Withheld { rule, cause, .. }: Withheld) {
+        let (path, rule) = (self.shown(path), shown(&*rule));
+        self.findings.lock().push(Finding { path, line: None, verdict: Verdict::Withheld, rule, reason: Some(cause) });
+    }
+
+    fn container(&self, path: &Path, format: Format, file: File, spans: &[Span]) -> io::Result<()> {
+        let inspector = Inspector { engine: &self.engine, paths: &self.project.policy.paths };
+        let database = container::open_database_of(&self.tree, path);
+        match inspector.inspect(path, format, OnDisk::new(file)?.source(), spans, database.as_ref().map(OnDisk::source))
+        {
+            Outcome::Clean => {}
+            Outcome::Unopened(format) => self.unopened.lock().push(Unopened { path: self.shown(path), format }),
+            Outcome::Withheld(withheld) => {
+                if withheld.is_database {
+                    self.databases.lock().push((path.to_owned(), withheld.clone()));
+                }
+                self.note_withheld(path, withheld);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the files that are withheld only because they belong with a SQLite file that is.
+    fn companions(&self, files: &[PathBuf]) {
+        let databases = std::mem::take(&mut *self.databases.lock());
+        let mut noted: FxHashSet<PathBuf> = databases.iter().map(|(path, _)| path.clone()).collect();
+        for (path, withheld) in &databases {
+            for other in container::family_of(path).filter(|other| files.contains(other) && noted.insert(other.clone()))
+            {
+                self.note_withheld(&other, withheld.of_companion(path));
+            }
+        }
     }
 
     /// Adds a finding for each hidden or emptied path, and returns those paths.
@@ -125,6 +180,11 @@ impl Scan<'_> {
         Ok(covered.into_iter().map(|(path, _)| path).collect())
     }
 
+    fn is_unscanned(&self, path: &Path) -> bool {
+        let mut names = std::iter::once(path).chain(container::database_of(path));
+        names.any(|name| self.project.policy.paths.verdict(name, false).unscanned.is_some())
+    }
+
     /// The regular files whose content the view scans.
     fn files(&self, covered: &FxHashSet<PathBuf>, threads: usize) -> Vec<PathBuf> {
         let files = Mutex::new(Vec::new());
@@ -137,7 +197,7 @@ impl Scan<'_> {
                 match entry.kind {
                     _ if mask::is_git_path(Path::new(&entry.name)) || covered.contains(&path) => {}
                     FileType::Directory => below.push(path),
-                    FileType::RegularFile if self.project.policy.paths.verdict(&path, false).unscanned.is_none() => {
+                    FileType::RegularFile if !self.is_unscanned(&path) => {
                         files.lock().push(path);
                     }
                     _ => {}
@@ -150,17 +210,23 @@ impl Scan<'_> {
 
     fn file(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<()> {
         let Some(file) = backing::present(self.tree.known_file(path, OFlags::RDONLY))? else { return Ok(()) };
-        let mut scanner = None;
+        let (mut scanner, mut ends, mut size) = (None, Ends::default(), 0);
         let spans = loop {
             buffer.clear();
             let len = (&file).take(CHUNK as u64).read_to_end(buffer)?;
             self.bytes.fetch_add(len as u64, Relaxed);
+            ends.feed(size, buffer);
+            size += len as u64;
             match scanner.take() {
+                None if len == CHUNK && ends.too_large(path, file.metadata()?.len()).is_some() => break Vec::new(),
                 None if len < CHUNK => break self.engine.scan(path, buffer),
                 Some(fed) if len == 0 => break detect::Scanner::finish(fed),
                 earlier => scanner.insert(earlier.unwrap_or_else(|| self.engine.scanner(path))).feed(buffer),
             }
         };
+        if let Some(format) = ends.format(path) {
+            return self.container(path, format, file, &spans);
+        }
         if spans.is_empty() {
             return Ok(());
         }
@@ -180,7 +246,8 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     progress.enable_steady_tick(Duration::from_millis(100));
     let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
     let engine = mask::engine_for(project)?;
-    let scan = Scan { project, engine, tree, bytes: AtomicU64::new(0), findings: Mutex::default() };
+    let (bytes, findings, unopened, databases) = Default::default();
+    let scan = Scan { project, engine, tree, bytes, findings, unopened, databases };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let covered = scan.covered()?;
     let files = if project.policy.redact.enabled { scan.files(&covered, threads) } else { Vec::new() };
@@ -202,7 +269,9 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     progress.finish_and_clear();
 
-    let mut findings = scan.findings.into_inner();
+    scan.companions(&files);
+    let (mut findings, mut unopened) = (scan.findings.into_inner(), scan.unopened.into_inner());
     findings.sort();
-    Ok(Report { version: FORMAT_VERSION, files: files.len(), bytes: scan.bytes.into_inner(), findings })
+    unopened.sort();
+    Ok(Report { version: FORMAT_VERSION, files: files.len(), bytes: scan.bytes.into_inner(), findings, unopened })
 }
