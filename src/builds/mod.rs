@@ -9,6 +9,7 @@
 
 pub(crate) mod literals;
 mod private;
+mod record;
 mod sources;
 mod tools;
 mod tracked;

@@ -6,35 +6,29 @@
 //! that counts whole seconds too, it covers every write until then, and it holds if the daemon is killed.
 //!
 //! The view goes on showing the times that a source had before, so the agent's tools and watchers notice nothing. Both
-//! times are kept in `builds/sources.jsonl` in the state directory, which all sessions of the project share.
+//! times are kept in the [`Record`].
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use bstr::ByteSlice;
 use globset::{GlobBuilder, GlobSet};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use rustix::fs::{self, AtFlags, Mode, OFlags, Timespec, Timestamps};
-use serde::{Deserialize, Serialize};
 
+use super::record::{Rank, Record, Source, Version};
 use super::tools::{is_editor, is_log, looks_like_output};
 use super::tracked::Tracked;
 use super::{move_entries, open};
-use crate::backing::{self, Io, Stamp, Stat, Tree};
+use crate::backing::{self, Io, Stat, Tree};
 use crate::error::Result;
 use crate::project::Project;
 use crate::text;
-
-const RECORD: &str = "sources.jsonl";
-const LOCK: &str = "sources.lock";
 
 /// All times here are nanoseconds since 1970.
 const SECOND: i64 = 1_000_000_000;
@@ -53,19 +47,6 @@ const TICK: i64 = 10_000_000;
 const ROUND: i64 = 30 * SECOND;
 const ROUNDS_OF_A_LOOP: u32 = 4;
 
-/// A session that was stopped while it held the lock must not hold up the others.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
-
-/// Says how surely a source is no output itself. Sources are redated in this order, the first to the latest time, so
-/// that a generated file which holds a secret stays older than the file from which it got that secret.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Rank {
-    Covered,
-    Tracked,
-    /// With the file's mtime when it became a source. The older of two files is more likely the input.
-    Untracked(i64),
-}
-
 /// How the agent came upon a source.
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
@@ -74,36 +55,10 @@ pub(crate) enum Origin<'a> {
     Masked(&'a File),
 }
 
-/// What identifies one version of a file.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Version {
-    ino: u64,
-    mtime: i64,
-    ctime: i64,
-}
-
-impl Version {
-    fn of(stat: &Stat) -> Self {
-        let nanoseconds = |time: Timespec| time.tv_sec.saturating_mul(SECOND).saturating_add(time.tv_nsec);
-        Self { ino: stat.id.ino, mtime: nanoseconds(stat.mtime), ctime: nanoseconds(stat.ctime) }
-    }
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Source {
-    rank: Rank,
-    /// The real file as veilfs last left it or saw it, and as the view shows that version.
-    real: Version,
-    shown: Version,
-}
-
-#[derive(Default)]
 struct State {
     sources: BTreeMap<PathBuf, Source>,
-    /// The record's stamp and length when it was last read or written.
-    record: Stamp,
-    lines: usize,
-    /// The sources that have changed since then.
+    record: Record,
+    /// The sources that have changed since the record was written.
     unsaved: Vec<PathBuf>,
     /// The agent has written something in this session that may be an output.
     has_output: bool,
@@ -124,7 +79,6 @@ pub(crate) type Restamp<'a> = &'a dyn Fn(&OwnedFd, &dyn Fn() -> Io<()>) -> Io<()
 pub(crate) struct Sources {
     root: PathBuf,
     project: Tree,
-    dir: Tree,
     tracked: Arc<Tracked>,
     /// The files that tasks pin. A running task is stopped if one of them is touched, so they wait for the session's end.
     pinned: GlobSet,
@@ -141,10 +95,20 @@ impl Sources {
         let sources = Self {
             root: project.root.clone(),
             project: open(&project.root)?,
-            dir: open(project.state.subdir("builds")?)?,
             tracked,
             pinned: GlobSet::new(places.filter_map(|place| glob(&place.0))).unwrap_or_default(),
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                sources: BTreeMap::new(),
+                record: Record::new(open(project.state.subdir("builds")?)?),
+                unsaved: Vec::new(),
+                has_output: false,
+                until: 0,
+                incomplete: false,
+                left_out: false,
+                redated_at: 0,
+                rounds: 0,
+                has_warned: false,
+            }),
             redated: RwLock::default(),
             written_outside: false.into(),
         };
@@ -164,7 +128,7 @@ impl Sources {
     /// redating, of which the agent's watchers must not hear.
     pub fn was_redated(&self, stat: &Stat) -> bool {
         let mut state = self.state.lock();
-        let _lock = self.lock();
+        let _lock = state.record.lock();
         self.load(&mut state);
         let real = Version::of(stat);
         self.redated_as(real).is_some_and(|source| source.real == real)
@@ -333,7 +297,7 @@ impl Sources {
 
     /// Runs `change` on the state as all sessions have left it, and saves the result.
     fn update(&self, state: &mut State, change: impl FnOnce(&mut State)) {
-        let _lock = self.lock();
+        let _lock = state.record.lock();
         self.load(state);
         change(state);
         let changed = std::mem::take(&mut state.unsaved);
@@ -341,37 +305,23 @@ impl Sources {
             return;
         }
         self.publish(changed.iter().filter_map(|path| state.sources.get(path)));
-        if let Err(errno) = self.save(state, &changed)
+        if let Err(errno) = state.record.save(&state.sources, &changed)
             && !std::mem::replace(&mut state.has_warned, true)
         {
-            tracing::warn!("cannot write builds/{RECORD} in the state directory ({errno}); the agent may build twice");
+            tracing::warn!("cannot write to the state directory ({errno}); the agent may build twice");
         }
-    }
-
-    fn lock(&self) -> Option<File> {
-        let file = File::from(self.dir.open(Path::new(LOCK), OFlags::RDWR | OFlags::CREATE).ok()?);
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        while matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        Some(file)
     }
 
     /// Takes in the record, if another session has written it. A source that has changed since is left out, because
-    /// every tool will read it again. So is a damaged line.
+    /// every tool will read it again.
     fn load(&self, state: &mut State) {
-        let Some(stat) = self.dir.stat(Path::new(RECORD)).ok().filter(|stat| stat.stamp() != state.record) else {
-            return;
-        };
-        let text = self.dir.read(Path::new(RECORD), u64::MAX).unwrap_or_default();
-        let lines = text.lines().filter_map(|line| serde_json::from_slice(line).ok());
-        for (path, source) in lines.collect::<BTreeMap<OsString, Source>>() {
+        let Some(news) = state.record.news() else { return };
+        for (path, source) in news {
             let now = self.locate(Path::new(&path), source.rank == Rank::Covered).map(|(_, stat)| Version::of(&stat));
             if now.is_some_and(|now| source.is(now)) {
                 state.incomplete |= state.sources.insert(path.into(), source).is_none();
             }
         }
-        (state.record, state.lines) = (stat.stamp(), text.lines().count());
         self.publish(state.sources.values());
     }
 
@@ -385,43 +335,6 @@ impl Sources {
                 *previous = *latest;
             }
             *latest = *source;
-        }
-    }
-
-    /// Adds a line to the record for each of the `changed` sources, or writes it anew once most of its lines are old. It
-    /// is not synced to disk, since losing it costs the agent one build at most.
-    fn save(&self, state: &mut State, changed: &[PathBuf]) -> Io<()> {
-        let is_anew = state.lines > 2 * state.sources.len() + 100;
-        let paths: Vec<&PathBuf> = if is_anew { state.sources.keys().collect() } else { changed.iter().collect() };
-        let mut text = Vec::new();
-        for (path, source) in paths.iter().filter_map(|path| Some((path.as_os_str(), state.sources.get(*path)?))) {
-            serde_json::to_writer(&mut text, &(path, source)).map_err(|_| backing::Errno::INVAL)?;
-            text.push(b'\n');
-        }
-        let record = Path::new(RECORD);
-        if is_anew {
-            self.dir.replace(record, &text, 0o600)?;
-        } else {
-            let file = self.dir.open(record, OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)?;
-            File::from(file).write_all(&text).map_err(backing::errno)?;
-        }
-        state.lines = paths.len() + if is_anew { 0 } else { state.lines };
-        state.record = self.dir.stat(record)?.stamp();
-        Ok(())
-    }
-}
-
-impl Source {
-    /// Whether nobody has written or replaced the file since veilfs last saw it.
-    fn is(&self, real: Version) -> bool {
-        (self.real.ino, self.real.mtime) == (real.ino, real.mtime)
-    }
-
-    fn shown_for(&self, real: Version) -> Version {
-        match () {
-            () if real == self.real => self.shown,
-            () if self.is(real) => Version { mtime: self.shown.mtime, ..real },
-            () => real,
         }
     }
 }
