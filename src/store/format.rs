@@ -20,6 +20,7 @@ const UNGUESSABLE: usize = 16;
 /// One line of the journal.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "lines live only until they are applied")]
 pub(super) enum Line {
     /// The first line. The key is for placeholders and for the hashes below.
     Store {

@@ -81,7 +81,7 @@ impl Side<'_> {
                 let count = fs::File::open(&path)?.read(&mut page)?;
                 self.check(file, &String::from_utf8_lossy(&page[..count]));
             }
-            4 => drop(fs::metadata(&path)?),
+            4 => assert!(fs::metadata(&path)?.is_file()),
             _ if FILES[file].contains("renamed") => {
                 let draft = path.with_extension(format!("{}.tmp", self.dir.file_name().unwrap().display()));
                 fs::write(&draft, entries.concat())?;

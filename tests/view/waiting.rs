@@ -74,8 +74,7 @@ fn a_process_that_waits_for_a_long_scan_can_be_ended_but_no_timer_disturbs_it() 
         }
 
         shop.outside("truncate -s 16M huge").ok();
-        let with_timer =
-            r#"perl -MTime::HiRes=ualarm -e '$SIG{ALRM} = sub {}; ualarm 1000, 1000; open F, "huge" or die $!'"#;
+        let with_timer = r#"perl -MTime::HiRes=ualarm -e '$SIG{ALRM} = sub {}; ualarm 1000, 1000; open F, "huge" or die $!; ualarm 0'"#;
         shop.inside(with_timer).ok();
     });
 }
