@@ -45,12 +45,8 @@ impl TrustedPath {
         Self::without(exposed)
     }
 
-    /// Leaves out the project at `root`, and what sandboxes have shared writable so far.
-    pub fn outside(root: &Path) -> Self {
-        Self::without(vec![root.to_owned()])
-    }
-
-    fn without(mut exposed: Vec<PathBuf>) -> Self {
+    /// Leaves out `exposed`, and what sandboxes have shared writable so far.
+    pub fn without(mut exposed: Vec<PathBuf>) -> Self {
         exposed.extend(shared_before());
         // The private homes are there.
         exposed.extend(state::home().map(|home| state::resolved(&home)));

@@ -4,12 +4,14 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::audit::{Counts, Log};
+use crate::backing::Stat;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fuse::{self, Connection};
-use crate::git::{OnChange, Shadow};
+use crate::git::Shadows;
 use crate::mask::Masker;
 use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
@@ -17,7 +19,7 @@ use crate::project::Project;
 use crate::role::Role;
 use crate::sys::sentry::Sentry;
 use crate::text::{count, shown};
-use crate::view::{self, Git, Outside, View};
+use crate::view::{self, Git, Outside, Repositories, View};
 use crate::{explain, review};
 
 #[derive(Clone, Default)]
@@ -48,7 +50,7 @@ pub(crate) struct Session {
     masker: Arc<Masker>,
     log: Log,
     view: Arc<View>,
-    shadow: Option<Arc<Shadow>>,
+    shadows: Arc<Shadows>,
     hidden: usize,
     emptied: usize,
 }
@@ -56,10 +58,26 @@ pub(crate) struct Session {
 impl Session {
     pub fn start(project: &Project, options: Options) -> Result<Self> {
         raise_descriptor_limit()?;
-        let masker = Arc::new(Masker::open(project, !options.no_redact, options.role)?);
-        // Each directory is watched before it is listed, so that no protected file slips in between.
-        let outside = Outside::new();
-        let found = masker.survey(Path::new(""), &|path, dir, stat| _ = outside.add(path, dir, stat));
+        let (mut project, outside) = (project.clone(), Outside::new());
+        let (masker, found, repositories) = loop {
+            let masker = Arc::new(Masker::open(&project, !options.no_redact, options.role)?);
+            let repositories = Mutex::new(Vec::new());
+            // Each directory is watched before it is listed, so that no protected file slips in between.
+            let found = masker.survey(Path::new(""), &|path, dir, stat| {
+                outside.add(path, dir, stat);
+                if Stat::at(dir, ".git".as_ref()).is_ok() && masker.protected.verdict(path, true).cover != Cover::Hidden
+                {
+                    repositories.lock().push(path.to_owned());
+                }
+            });
+            let mut repositories = repositories.into_inner();
+            repositories.sort();
+            // A nested repository can name more files to protect, and then the walk starts again.
+            if !project.policy.protect_encrypted(&project.root, repositories.iter().map(|it| project.root.join(it)))? {
+                break (masker, found, repositories);
+            }
+        };
+        let project = &project;
         let log = Log::open(&project.audit_log, masker.known.engine())?;
 
         // The shadow is brought up to date first. Until the view exists, it has no cache that must hear of that.
@@ -68,38 +86,45 @@ impl Session {
         let changed = move |path: &Path| {
             view_to_tell.get().and_then(Weak::upgrade).inspect(|view| view.shadow_changed(path));
         };
-        let (shadow, git) = start_git(project, &options, &masker, &log, Arc::new(changed));
+        let git = match (project.policy.git.mode, options.role) {
+            (Mode::Hidden, _) => Git::None,
+            (_, Role::Task) => Git::ReadOnly,
+            _ => Git::All,
+        };
+        let shadows = Arc::new(Shadows::new(project, repositories)?);
+        if git == Git::All {
+            shadows.start(masker.clone(), log.clone(), Arc::new(changed))?;
+        }
         let view_options =
             view::Options { read_only: options.read_only, own_ids: options.own_ids, git, task: options.task.clone() };
         let view = Arc::new(View::new(project, masker.clone(), log.clone(), outside, view_options)?);
         let _ = later_view.set(Arc::downgrade(&view));
-        let poke = {
-            let shadow = shadow.as_ref().map(Arc::downgrade);
-            move || shadow.iter().filter_map(Weak::upgrade).for_each(|shadow| shadow.poke())
-        };
-        view.on_git_change(poke.clone());
+        view.set_repositories(shadows.clone());
+        let weak_shadows = Arc::downgrade(&shadows);
         let (weak_masker, weak_view, own_log) = (Arc::downgrade(&masker), Arc::downgrade(&view), log.clone());
         masker.known.on_change(move || {
             if let (Some(masker), Some(view)) = (weak_masker.upgrade(), weak_view.upgrade()) {
                 own_log.set_engine(masker.known.engine());
                 view.rules_changed();
-                poke();
+                weak_shadows.upgrade().inspect(|shadows| shadows.poke());
             }
         });
         log.set_engine(masker.known.engine());
 
         let covered = |cover| found.paths.iter().filter(|(_, verdict)| verdict.cover == cover).count();
         let (hidden, emptied) = (covered(Cover::Hidden), covered(Cover::Emptied));
-        Ok(Self { project: project.clone(), options, masker, log, view, shadow, hidden, emptied })
+        Ok(Self { project: project.clone(), options, masker, log, view, shadows, hidden, emptied })
     }
 
     /// Serves a descriptor of /dev/fuse that is mounted already. `reach` is this process's path to the view's root.
     pub fn serve(&self, device: OwnedFd, reach: PathBuf) -> Result<()> {
+        self.shadows.adapt_work_trees(&self.project.root)?;
         self.serve_on(Connection::Mounted(device, reach), || {})
     }
 
     /// Mounts the view at `at`, and calls `ended` once it has been unmounted.
     pub fn mount(&self, at: &Path, sentry: Sentry, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.shadows.adapt_work_trees(at)?;
         self.serve_on(
             Connection::Mount { at, source: &self.project.root, allow_other: self.options.allow_other, sentry },
             ended,
@@ -133,7 +158,7 @@ impl Session {
     /// What is protected, in one line.
     pub fn summary(&self) -> String {
         let masking = if self.masker.masks { "secrets masked" } else { "secrets NOT masked" };
-        let git = if self.shadow.is_some() { ", git shadowed" } else { "" };
+        let git = if self.shadows.has_any() { ", git shadowed" } else { "" };
         let read_only = if self.options.read_only { ", read-only" } else { "" };
         format!(
             "{} hidden, {} emptied, {masking}{git}{read_only}",
@@ -152,8 +177,11 @@ impl Session {
     pub fn finish(&self) -> Outcome {
         self.view.close();
         let sources_are_past = self.view.finish_outputs();
-        if let Some(shadow) = &self.shadow {
-            shadow.finish();
+        if self.shadows.finish() {
+            match crate::git::leftovers(&self.project, &self.masker) {
+                Ok(all) => all.iter().for_each(|left| tracing::warn!("{}: {}", shown(&left.path), left.text)),
+                Err(error) => tracing::warn!("{error}"),
+            }
         }
         self.log.flush();
         let items = review::pending(&self.project, &self.masker)
@@ -184,24 +212,16 @@ fn raise_descriptor_limit() -> Result<()> {
     Ok(())
 }
 
-fn start_git(
-    project: &Project,
-    options: &Options,
-    masker: &Arc<Masker>,
-    log: &Log,
-    changed: OnChange,
-) -> (Option<Arc<Shadow>>, Git) {
-    if project.policy.git.mode == Mode::Hidden {
-        return (None, Git::None);
+impl Repositories for Shadows {
+    fn changed(&self) {
+        self.poke();
     }
-    if options.role == Role::Task {
-        return (None, Git::ReadOnly);
+
+    fn serves(&self, dir: &Path, has_real: bool) -> bool {
+        self.serves(dir, has_real)
     }
-    match Shadow::start(project, masker.clone(), log.clone(), changed) {
-        Ok(shadow) => (shadow.map(Arc::new), Git::All),
-        Err(cause) => {
-            tracing::warn!("{} is hidden: {cause}", shown(project.root.join(".git")));
-            (None, Git::Nested)
-        }
+
+    fn has_any_in(&self, dir: &Path) -> bool {
+        self.has_any_in(dir)
     }
 }

@@ -7,7 +7,11 @@ cd "$(dirname "$0")/.."
 .ci/need.sh cc=build-essential /usr/bin/fusermount3=fuse3 /usr/bin/git=git ip=iproute2 unshare=util-linux \
     script=bsdutils /usr/bin/rg=ripgrep /usr/bin/vim=vim /usr/bin/sqlite3=sqlite3 /usr/bin/python3=python3 \
     inotifywait=inotify-tools setfattr=attr /usr/bin/curl=curl /usr/bin/perl=perl /usr/bin/pass=pass /usr/bin/gpg=gnupg \
-    make=make bindfs=bindfs zip=zip /usr/bin/pzstd=zstd /usr/bin/xz=xz-utils /usr/bin/bzip2=bzip2
+    make=make bindfs=bindfs zip=zip /usr/bin/pzstd=zstd /usr/bin/xz=xz-utils /usr/bin/bzip2=bzip2 \
+    /usr/bin/git-lfs=git-lfs /usr/bin/git-crypt=git-crypt /usr/bin/pre-commit=pre-commit /usr/bin/ssh=openssh-client \
+    /usr/sbin/sshd=openssh-server /usr/lib/python3/dist-packages/pygit2=python3-pygit2 \
+    /usr/lib/python3/dist-packages/dulwich=python3-dulwich /usr/lib/python3/dist-packages/setuptools_scm=python3-setuptools-scm \
+    /usr/share/java/org.eclipse.jgit.jar=libjgit-java /usr/bin/javac=default-jdk-headless
 
 everything=()
 if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then

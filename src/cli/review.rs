@@ -5,8 +5,11 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use serde_json::json;
+
 use super::shared::{PolicyFlag, ProjectFlag, not_a_view, open_project, outside_only, print};
 use crate::error::{Context, Error, Result};
+use crate::git;
 use crate::mask::Masker;
 use crate::project::Project;
 use crate::review::{self, Decision, Item};
@@ -55,7 +58,15 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     ];
 
     if flags.iter().any(|(_, words)| !words.is_empty()) {
-        for (item, decision) in chosen(&items, &flags)? {
+        let chosen = chosen(&items, &flags)?;
+        for (item, _) in
+            chosen.iter().filter(|(item, decision)| item.kind == "commits" && *decision == Decision::Accept)
+        {
+            if !args.accept.contains(&item.id) {
+                git::check_listed(&project, &item.path, &item.id)?;
+            }
+        }
+        for (item, decision) in chosen {
             print(item.decide(&project, &masker, decision)?)?;
         }
         if args.prune.iter().any(|word| word == "all") {
@@ -64,10 +75,23 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
                 count(review::prune_unneeded(&masker)?, "value")
             ))?;
         }
-    } else if args.json {
-        print(serde_json::to_string_pretty(&items).context(|| "cannot write JSON")?)?;
-    } else if items.is_empty() {
-        print("Nothing awaits review.")?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let held = items.iter().filter(|item| item.kind == "commits");
+    git::note_listed(&project, held.map(|item| (item.path.clone(), item.id.clone())).collect())?;
+    let leftovers = git::leftovers(&project, &masker)?;
+    if args.json {
+        let notes = leftovers.iter().map(|left| {
+            let id = format!("{:08x}", xxhash_rust::xxh3::xxh3_64(left.text.as_bytes()) as u32);
+            json!({"id": id, "kind": "git", "path": shown(&left.path), "summary": left.text, "details": [], "decisions": []})
+        });
+        let all: Vec<_> = items.iter().map(|item| json!(item)).chain(notes).collect();
+        return print(format!("{:#}", json!(all))).map(|()| ExitCode::SUCCESS);
+    }
+    leftovers.iter().try_for_each(|left| print(format!("{}: {}", shown(&left.path), left.text)))?;
+    if items.is_empty() {
+        print(if leftovers.is_empty() { "Nothing awaits review." } else { "Nothing else awaits review." })?;
     } else if !args.list && std::io::stdin().is_terminal() {
         ask(&project, &masker, &items)?;
     } else {

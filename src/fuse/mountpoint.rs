@@ -192,7 +192,7 @@ pub(crate) fn detach(at: &Path, lazy: bool) -> Result<bool> {
         Ok(()) => Ok(true),
         Err(Errno::BUSY) => Ok(false),
         Err(Errno::PERM) => {
-            let helper = Command::new("fusermount3")
+            let helper = Command::new(crate::programs::fusermount())
                 .env("LC_ALL", "C")
                 .args([if lazy { "-uz" } else { "-u" }, "--"])
                 .arg(at)

@@ -243,7 +243,8 @@ impl Filesystem for Adapter {
         let (from, to, flags) =
             (NodeId(parent.0), NodeId(to.0), rustix::fs::RenameFlags::from_bits_retain(flags.bits()));
         serve! { self, req, reply, "rename", from, Some(name), [name, new_name],
-            |view, caller| view.rename(caller, (from, name), (to, new_name), flags), reply_empty
+            |view, caller| view.check_no_repository_moves(caller, [(from, name), (to, new_name)])
+                .and_then(|()| view.rename(caller, (from, name), (to, new_name), flags)), reply_empty
         }
     }
 

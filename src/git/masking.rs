@@ -3,15 +3,18 @@
 //! A blob that the agent wrote must read back as it was written, even though the real commit has real values in it. For
 //! that, the agent's version of such a blob is kept on disk.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::RwLock;
+
 use super::format::{Format, Id, Kind, TreePath};
 use super::state::{RecordDir, Written};
 use crate::error::{Context, Result};
-use crate::mask::Masker;
-use crate::policy::paths::Cover;
+use crate::mask::{Masker, is_object_file};
+use crate::policy::paths::{Cover, Verdict};
 use crate::project::Project;
 use crate::secret::Secret;
 use crate::state::create_private;
@@ -22,6 +25,10 @@ use crate::{detect, policy::Policy};
 pub struct Masking {
     pub masker: Arc<Masker>,
     pub policy: Policy,
+    /// The repository's directory, relative to the project.
+    pub place: PathBuf,
+    /// The paths at which some version is an archive or database that holds a secret.
+    pub withheld: RwLock<BTreeSet<TreePath>>,
     format: Format,
     /// The directory that keeps blobs as the agent once had them, each named by its id.
     kept: PathBuf,
@@ -29,12 +36,49 @@ pub struct Masking {
 
 impl Masking {
     pub fn new(project: &Project, masker: Arc<Masker>, format: Format, records: &RecordDir) -> Self {
-        Self { masker, policy: project.policy.clone(), format, kept: records.path.join("blobs") }
+        let (policy, place, kept) = (project.policy.clone(), records.place.clone(), records.path.join("blobs"));
+        Self { masker, policy, place, withheld: RwLock::default(), format, kept }
     }
 
-    /// Whether the shadow's trees may have `path`, because it is neither hidden, emptied nor unsafe to check out.
+    /// Turns a path in the repository into one in the project, which is what the masker judges.
+    pub fn in_project(&self, path: &TreePath) -> PathBuf {
+        self.place.join(path.as_path())
+    }
+
+    pub fn verdict(&self, path: &TreePath, is_dir: bool) -> Verdict {
+        self.masker.protected.verdict(&self.in_project(path), is_dir)
+    }
+
+    /// Whether the shadow's trees may have `path`, because it is neither hidden, emptied, withheld, an object of a
+    /// repository that was committed, nor unsafe to check out.
     pub fn shows(&self, path: &TreePath) -> bool {
-        path.is_safe() && self.masker.protected.verdict(path.as_path(), false).cover == Cover::Visible
+        let verdict = self.verdict(path, false);
+        let is_allowed = verdict.rule.is_some() || !is_object_file(path.as_path());
+        path.is_safe() && verdict.cover == Cover::Visible && is_allowed && !self.withheld.read().contains(path)
+    }
+
+    /// Whether `real` is an archive or database that the view would refuse to open at `path`.
+    pub fn withholds(&self, path: &TreePath, real: &[u8]) -> bool {
+        self.masker.withheld(&self.in_project(path), real).is_some()
+    }
+
+    pub fn render(&self, path: &TreePath, real: &[u8]) -> Option<Vec<u8>> {
+        self.masker.render(&self.in_project(path), real)
+    }
+
+    /// Lets the view restore the values of `real` at `path`, as a checkout of that version needs.
+    pub fn allow(&self, path: &TreePath, real: &[u8]) {
+        self.masker.allow_from_history(&self.in_project(path), real);
+    }
+
+    /// Masks text for the user's terminal or for the agent's.
+    pub fn mask_message(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.masker.known.engine().mask(text.as_bytes())).into_owned()
+    }
+
+    /// Returns what starts a message about this repository, which names it unless it is the project's own.
+    pub fn label(&self) -> String {
+        label(&self.place)
     }
 
     /// Masks a commit message, a ref name or a setting.
@@ -45,11 +89,11 @@ impl Masking {
     /// Returns the content that the shadow gets for the real blob `id`, or `None` if that is the real content.
     pub fn blob(&self, path: &TreePath, id: Id, real: &[u8], written: Option<&Written>) -> Result<Option<Vec<u8>>> {
         let shown = match written.filter(|_| self.masker.masks) {
-            None => self.masker.render(path.as_path(), real),
+            None => self.render(path, real),
             // What the agent wrote stays as it was written, even a fake token, until a new rule masks more of it.
             Some(written) => {
                 let own = if written.shadow == id { real.to_vec() } else { self.recall(written.shadow)? };
-                Some(if self.masked_id(path, real) == written.masked { own } else { self.remask(path.as_path(), own) })
+                Some(if self.masked_id(path, real) == written.masked { own } else { self.remask(path, own) })
             }
         };
         Ok(shown.filter(|shown| shown != real))
@@ -70,11 +114,11 @@ impl Masking {
 
     /// Masks text that the agent wrote, using only the rules and the known values. The view's own function would also
     /// mask the weak values of the path, and in a file full of guesses that would point out the right one.
-    pub fn remask(&self, path: &Path, content: Vec<u8>) -> Vec<u8> {
-        if self.masker.protected.verdict(path, false).unscanned.is_some() { content } else { self.mask(path, content) }
+    pub fn remask(&self, path: &TreePath, content: Vec<u8>) -> Vec<u8> {
+        if self.verdict(path, false).unscanned.is_some() { content } else { self.mask(&self.in_project(path), content) }
     }
 
-    fn mask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
+    pub fn mask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
         if self.masker.masks {
             detect::apply(&self.masker.known.engine().scan(path, &content), &mut content);
         }
@@ -82,7 +126,7 @@ impl Masking {
     }
 
     fn masked_id(&self, path: &TreePath, real: &[u8]) -> Id {
-        self.format.id_of(Kind::Blob, &self.remask(path.as_path(), real.to_vec()))
+        self.format.id_of(Kind::Blob, &self.remask(path, real.to_vec()))
     }
 
     /// Saves content that the agent had, so that `recall` can return it later.
@@ -96,4 +140,8 @@ impl Masking {
         let file = self.kept.join(id.to_string());
         fs::read(&file).context(|| format!("cannot read {}", shown(&file)))
     }
+}
+
+pub fn label(place: &Path) -> String {
+    if place.as_os_str().is_empty() { "git".into() } else { format!("git in {}", shown(place)) }
 }

@@ -1,9 +1,10 @@
 //! Tells the parts of a step whether the agent's git may be at work, and lets them put work off until a later step.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::format::Refs;
+use super::format::{Id, Refs};
 use super::repo::ShadowDir;
 
 /// After this long with no write to the shadow, no git command of the agent's is likely to be under way.
@@ -44,12 +45,14 @@ pub struct Pace {
     pub due: Option<Instant>,
     /// The shadow's refs as the last step found them, or `None` if that step left something undone.
     pub handled_refs: Option<Refs>,
+    /// What `ShadowDir::other_refs` returned when they were last copied to the real repository.
+    pub handled_others: Option<BTreeMap<String, Id>>,
     dir: Arc<ShadowDir>,
 }
 
 impl Pace {
     pub fn new(dir: Arc<ShadowDir>) -> Self {
-        Self { audience: Audience::ThisSession, due: None, handled_refs: None, dir }
+        Self { audience: Audience::ThisSession, due: None, handled_refs: None, handled_others: None, dir }
     }
 
     /// Whether the agent's git has left the shadow alone for a while. If it has not, this asks for a step at the time

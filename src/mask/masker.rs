@@ -60,7 +60,10 @@ impl Masker {
     /// Walks the tree below `start` for protected files and learns their values. `enter` sees each directory before
     /// it is listed.
     pub fn survey(&self, start: &Path, enter: &Enter) -> Found {
-        let mut found = self.protected.survey(start, enter);
+        let mut found = self.protected.survey(start, &|path, dir, stat| {
+            enter(path, dir, stat);
+            super::stores::hide_store_around(&self.protected, path);
+        });
         self.known.learn(std::mem::take(&mut found.values));
         found
     }

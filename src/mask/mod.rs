@@ -26,6 +26,7 @@ mod restorable;
 mod saved;
 mod spans;
 mod splice;
+mod stores;
 mod survey;
 mod withheld;
 mod writable;
@@ -43,6 +44,7 @@ pub(crate) use file::FileMask;
 pub(crate) use masker::Masker;
 pub(crate) use open_file::{OpenFile, QUICK};
 pub(crate) use protected::{Protected, is_git_path};
+pub(crate) use stores::is_object_file;
 pub(crate) use writable::Writable;
 
 /// The policy's engine, with the project's known values. It creates no state.

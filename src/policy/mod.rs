@@ -8,6 +8,7 @@
 //! has approved it with `veilfs trust`.
 
 pub(crate) mod commands;
+mod encrypted;
 pub(crate) mod git;
 pub(crate) mod network;
 mod parse;
@@ -44,6 +45,8 @@ pub(crate) struct Policy {
     pub tasks: tasks::Tasks,
     /// The files that the layers came from.
     pub files: Vec<PathBuf>,
+    /// The attributes files whose encrypted files are protected.
+    encrypted: Vec<PathBuf>,
     /// Keys of the project's file that have no effect until `veilfs trust`.
     pub untrusted: Vec<&'static str>,
 }
@@ -128,7 +131,20 @@ impl Policy {
                 policy.paths.make_read_only(inside)?;
             }
         }
+        policy.protect_encrypted(root, root.ancestors().find(|dir| dir.join(".git").exists()).map(Path::to_owned))?;
         Ok(policy)
+    }
+
+    /// Empties the files that the repositories at `tops` store encrypted. Returns whether that added a rule.
+    pub fn protect_encrypted(&mut self, root: &Path, tops: impl IntoIterator<Item = PathBuf>) -> Result<bool> {
+        let before = self.encrypted.len();
+        for (file, text) in tops.into_iter().flat_map(|top| encrypted::layers(root, &top)) {
+            if !self.encrypted.contains(&file) {
+                self.apply(&text, &file, root, true)?;
+                self.encrypted.push(file);
+            }
+        }
+        Ok(self.encrypted.len() > before)
     }
 
     /// Puts the policy text of `file` on top of this policy.

@@ -38,8 +38,10 @@ pub(super) fn prune(masker: &Masker) -> Result<usize> {
     }
     let (mut unneeded, unseen): (Vec<Secret>, _) = stored.iter().cloned().partition(|it| masker.known.has_own(it));
     let mut search = Search::new(masker.known.engine().with_known(&[]), unseen);
-    search.tree(&project.state.overlay()?, false, |_| true)?;
-    search.tree(&project.root, true, |path| masker.protected.verdict(path, false).cover == Cover::Visible)?;
+    search.tree(&project.state.overlay()?, None, |_| true)?;
+    search.tree(&project.root, Some(&TrustedPath::of(project)), |path| {
+        masker.protected.verdict(path, false).cover == Cover::Visible
+    })?;
     unneeded.extend(search.unseen);
     masker.store.forget_known(&unneeded).context(|| "cannot write to the store")?;
     if let Some(first) = search.first_holder {
@@ -63,7 +65,7 @@ impl Search {
     }
 
     /// Searches the files below `top` that are `visible`. With `history`, it searches each repository's objects too.
-    fn tree(&mut self, top: &Path, history: bool, visible: impl Fn(&Path) -> bool) -> Result<()> {
+    fn tree(&mut self, top: &Path, history: Option<&TrustedPath>, visible: impl Fn(&Path) -> bool) -> Result<()> {
         let fail = |path: &Path| format!("cannot tell whether {} holds a task's secret, so all are kept", shown(path));
         let outside_git = |entry: &ignore::DirEntry| entry.file_name() != ".git";
         for entry in ignore::WalkBuilder::new(top).standard_filters(false).filter_entry(outside_git).build() {
@@ -75,15 +77,15 @@ impl Search {
             let relative = path.strip_prefix(top).unwrap_or(path);
             if entry.file_type().is_some_and(|kind| kind.is_file()) && visible(relative) {
                 File::open(path).and_then(|file| self.read(file, relative)).context(|| fail(path))?;
-            } else if history && git_dir.exists() {
-                self.objects(top, &git_dir).context(|| fail(&git_dir))?;
+            } else if let Some(programs) = history.filter(|_| git_dir.exists()) {
+                self.objects(programs, &git_dir).context(|| fail(&git_dir))?;
             }
         }
         Ok(())
     }
 
-    fn objects(&mut self, project: &Path, git_dir: &Path) -> io::Result<()> {
-        let program = TrustedPath::outside(project).find("git").ok_or(io::Error::other("git is not installed"))?;
+    fn objects(&mut self, programs: &TrustedPath, git_dir: &Path) -> io::Result<()> {
+        let program = programs.find("git").ok_or(io::Error::other("git is not installed"))?;
         let mut command = Command::new(program);
         command.env_clear().envs([("GIT_DIR", git_dir.as_os_str()), ("GIT_NO_LAZY_FETCH", OsStr::new("1"))]);
         command.args(["cat-file", "--batch-all-objects", "--batch", "--unordered"]);

@@ -111,11 +111,14 @@ impl Fetcher<'_> {
             None if named_files(words, &self.project.root).is_empty() => self.places.home.clone(),
             None => self.project.root.clone(),
         };
-        let mut command = Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .current_dir(directory)
-            .env("PATH", TrustedPath::outside(&self.places.project).variable());
+        // A program that the policy names by its path is pinned, if it is in the project.
+        let path = TrustedPath::of(self.project);
+        let mut command = if words[0].contains('/') { Command::new(&words[0]) } else { path.command(&words[0]) };
+        let program = Path::new(&words[0]);
+        if program.is_absolute() && !program.starts_with(&self.project.root) && path.is_exposed(program) {
+            return Err(format!("{} is in a directory that a sandbox can write to; move it elsewhere", shown(program)));
+        }
+        command.args(&words[1..]).current_dir(directory).env("PATH", path.variable());
         process::die_with_parent(command.stdin(Stdio::null()).stdout(Stdio::piped()));
         let program = shown(&words[0]);
         let mut child = command.spawn().map_err(|cause| format!("cannot start {program}: {cause}"))?;

@@ -1,14 +1,32 @@
 //! Which `.git` the view shows. A real one is never served: in its place is one from the overlay, or nothing.
 
-use std::path::Path;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 
+use super::ids::NodeId;
 use super::nodes::Layer;
+use super::request::Caller;
 use super::resolve::{Entry, Resolved};
 use super::{Git, View};
-use crate::backing::present;
+use crate::backing::{self, Errno, Io, OWN_SUFFIX, present};
 use crate::fault::Answer;
 use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Verdict};
+
+/// What the view needs to know of the project's repositories. No method may block.
+pub(crate) trait Repositories: Send + Sync {
+    /// Hears that the agent has changed something below a `.git`.
+    fn changed(&self);
+    /// Whether the overlay's `.git` in `dir` may be served. `has_real` says whether the project has a `.git` there.
+    fn serves(&self, dir: &Path, has_real: bool) -> bool;
+    /// Whether a real repository is in `dir` or below it.
+    fn has_any_in(&self, dir: &Path) -> bool;
+}
+
+/// Returns the file in the overlay that marks `dir` as a work tree which the agent began in an empty directory.
+fn work_tree_note(dir: &Path) -> PathBuf {
+    dir.join(format!("work-tree{OWN_SUFFIX}"))
+}
 
 impl View {
     pub(super) fn resolve_git(&self, path: &Path) -> Answer<Resolved> {
@@ -23,11 +41,49 @@ impl View {
 
     /// Whether the `.git` at `path` comes from the overlay.
     pub(super) fn serves_git(&self, path: &Path) -> bool {
-        let allowed = match self.options.git {
-            Git::All | Git::ReadOnly => true,
-            Git::Nested => path.components().count() > 1,
-            Git::None => false,
+        let is_allowed =
+            self.options.git != Git::None && self.masker.protected.verdict(path, true).cover != Cover::Hidden;
+        let dir = path.parent().unwrap_or(path);
+        let has_real = || self.masker.tree().stat(&dir.join(".git")).is_ok();
+        is_allowed && self.repositories.get().is_none_or(|repositories| repositories.serves(dir, has_real()))
+    }
+
+    /// Notes that the agent is about to make the `.git` file at `path`. If its directory is empty, as that of a new work
+    /// tree is, then everything that will be in it is the agent's own checkout.
+    pub(super) fn note_work_tree(&self, path: &Path) -> Answer<()> {
+        let dir = path.parent().unwrap_or(path);
+        if backing::list(self.masker.tree().open_dir(dir)?)?.is_empty() {
+            self.overlay.replace(&work_tree_note(dir), &self.identity_of(dir)?, 0o600)?;
+        }
+        Ok(())
+    }
+
+    fn identity_of(&self, dir: &Path) -> Io<Vec<u8>> {
+        self.masker.tree().stat(dir).map(|stat| format!("{} {}", stat.id.ino, stat.id.born).into())
+    }
+
+    /// Whether the read-only `path` is only the copy of a read-only file in a work tree of the agent's. Git could not
+    /// check such a work tree out, or remove it, if it could not write that copy.
+    pub(super) fn is_copy_in_work_tree(&self, path: &Path) -> bool {
+        let is_read_only = |path: &Path| self.masker.protected.paths.verdict(path, true).read_only.is_some();
+        path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()).any(|dir| {
+            let is_noted = self.overlay.read(&work_tree_note(dir), 64).is_ok_and(|it| Ok(it) == self.identity_of(dir));
+            is_noted && !is_read_only(dir) && path.strip_prefix(dir).is_ok_and(is_read_only)
+        })
+    }
+
+    /// Refuses a rename that would move a real repository. veilfs runs git there by its path, so the agent could
+    /// otherwise put a link to some other repository in its place, and would be shown that one.
+    pub fn check_no_repository_moves(&self, caller: &Caller, ends: [(NodeId, &OsStr); 2]) -> Answer<()> {
+        let Some(repositories) = self.repositories.get().filter(|_| self.options.git != Git::None) else {
+            return Ok(());
         };
-        allowed && self.masker.protected.verdict(path, true).cover != Cover::Hidden
+        for (parent, name) in ends {
+            let path = self.path_in(parent, name)?;
+            if repositories.has_any_in(&path) && self.masker.tree().stat(&path).is_ok() {
+                return Err(self.request(caller, "rename").refuse(&path, "holds a git repository", Errno::PERM));
+            }
+        }
+        Ok(())
     }
 }

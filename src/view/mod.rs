@@ -63,6 +63,7 @@ use crate::text::shown;
 pub(crate) use attrs::{Changes, Time};
 pub(crate) use cache::{Cache, Happened, Notice, Replay};
 pub(crate) use files::{Opened, SetIds};
+pub(crate) use git::Repositories;
 pub(crate) use ids::{HandleId, LockOwner, NodeId};
 pub(crate) use locks::{Lock, LockKind};
 pub(crate) use names::New;
@@ -87,8 +88,6 @@ pub(crate) enum Git {
     #[default]
     All,
     ReadOnly,
-    /// Those in subdirectories, which are the agent's own.
-    Nested,
     None,
 }
 
@@ -115,7 +114,7 @@ pub(crate) struct View {
     written: written::Written,
     xattr_readings: xattrs::Readings,
     cache: OnceLock<Box<dyn Cache>>,
-    on_git_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    repositories: OnceLock<Arc<dyn Repositories>>,
 }
 
 impl View {
@@ -142,7 +141,7 @@ impl View {
             written: written::Written::default(),
             xattr_readings: xattrs::Readings::default(),
             cache: OnceLock::new(),
-            on_git_change: OnceLock::new(),
+            repositories: OnceLock::new(),
         })
     }
 
@@ -150,9 +149,8 @@ impl View {
         let _ = self.cache.set(Box::new(cache));
     }
 
-    /// Sets what is called when the agent has changed something below a `.git`. It must not block.
-    pub fn on_git_change(&self, call: impl Fn() + Send + Sync + 'static) {
-        let _ = self.on_git_change.set(Box::new(call));
+    pub fn set_repositories(&self, repositories: Arc<dyn Repositories>) {
+        let _ = self.repositories.set(repositories);
     }
 
     fn tree(&self, layer: Layer) -> &Tree {
@@ -176,8 +174,8 @@ impl View {
     }
 
     fn changed_in(&self, layer: Layer) {
-        if let (Layer::Git, Some(call)) = (layer, self.on_git_change.get()) {
-            call();
+        if let (Layer::Git, Some(repositories)) = (layer, self.repositories.get()) {
+            repositories.changed();
         }
     }
 }

@@ -60,6 +60,9 @@ impl View {
             if is_top && (!self.serves_git(path) || matches!(self.resolve(path)?, Resolved::Hidden(..))) {
                 return Err(request.refuse(path, ".git", Errno::ACCESS));
             }
+            if is_top && kind == FileType::RegularFile {
+                self.note_work_tree(path)?;
+            }
             return Ok(Admitted { allowed, layer: Layer::Git, verdict: Verdict::default() });
         }
         let verdict = self.masker.protected.verdict(path, kind == FileType::Directory);

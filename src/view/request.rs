@@ -60,6 +60,8 @@ impl Request<'_> {
         let closed_git = (layer == Layer::Git && options.git == Git::ReadOnly).then_some(".git");
         let closed_by = options.read_only.then_some("read-only view").or(closed_git);
         let errno = if closed_by.is_some() { Errno::ROFS } else { errno };
+        let is_copy = verdict.read_only.is_some() && self.view.is_copy_in_work_tree(path);
+        let verdict = if is_copy { &Verdict { read_only: None, ..verdict.clone() } } else { verdict };
         Writable::check(path, verdict, closed_by).map_err(|rule| self.refuse(path, rule, errno))
     }
 }

@@ -195,3 +195,66 @@ fn a_commit_lands_by_itself_once_the_users_index_is_free() {
         shop.assert_all_is_well();
     });
 }
+
+#[test]
+fn review_shows_every_objection_and_the_masked_diff_and_the_agent_is_told() {
+    let new = ["ghp", &noise(51, 36)].join("_");
+    mounted(&format!("echo 'token: {new}' > local.yml"), |shop| {
+        let told = shop.inside("cp app.yml example.yml && git add -A && git commit -qm All").err;
+        assert!(told.contains("the change to main is held") && told.contains("local.yml"), "{told}");
+        let shown = shop.veilfs(&["review"]).ok();
+        for expected in ["placeholder in example.yml", "puts a secret in local.yml", "+name: shop", "+token: ghp_"] {
+            assert!(shown.contains(expected), "{expected} is not in:\n{shown}");
+        }
+        assert!(!shown.contains(&new));
+        assert_no_secret(shown);
+    });
+}
+
+#[test]
+fn accepting_lands_only_what_was_shown() {
+    mounted("", |shop| {
+        shop.inside("cp app.yml copy.yml && git add -A && git commit -qm Copy").ok();
+        let (first, before) = (shop.await_held("copy.yml"), shop.real_head());
+        assert_eq!(first.len(), 16);
+        shop.inside("echo other >> copy.yml && git commit -qa --amend -m Other").ok();
+        shop.veilfs(&["review", "--accept", &first]).fails_with("nothing called");
+        shop.veilfs(&["review", "--accept", "main"]).fails_with("has changed since it was shown");
+
+        // An objection that arises after the listing is not overruled with the others.
+        let second = shop.await_held("copy.yml");
+        shop.unmount();
+        shop.outside("git commit -q --allow-empty -m User").ok();
+        shop.veilfs(&["review", "--accept", &second]).fails_with("more objections");
+        assert_eq!(shop.outside("git rev-parse HEAD~").ok(), before);
+        shop.accept(&shop.await_held("has moved on too"));
+    });
+}
+
+#[test]
+fn a_revert_or_cherry_pick_without_its_protected_part_is_held_and_completed() {
+    let prepare = "git switch -qc topic && echo B=2 >> .env && echo b > b && git add -A && git commit -qm Topic
+        git switch -q main && echo A=1 >> .env && echo a >> README.md && git commit -qam Both";
+    mounted(prepare, |shop| {
+        let told = shop.inside("git revert --no-edit HEAD").err;
+        assert!(told.contains("is held") && !told.contains(".env"), "{told}");
+        shop.accept(&shop.await_held("without its change to .env"));
+        assert_eq!(shop.outside("git diff HEAD~2 HEAD").ok(), "");
+        shop.await_same_head();
+        shop.inside("git cherry-pick topic").ok();
+        shop.accept(&shop.await_held("without its change to .env"));
+        assert_eq!(shop.outside("git diff topic HEAD").ok(), "");
+    });
+}
+
+#[test]
+fn a_moved_directory_takes_its_env_file_along_or_is_held() {
+    let prepare = "mkdir -p web/src && echo A=1 > web/.env && echo x > web/src/x && git add -A && git commit -qm Web";
+    mounted(prepare, |shop| {
+        shop.inside("git mv web frontend && git commit -qm Move").ok();
+        shop.await_landing();
+        assert_eq!(shop.outside("git ls-files web frontend").ok(), "frontend/.env\nfrontend/src/x\n");
+        shop.assert_all_is_well();
+        is_held(shop, "mkdir app && git mv frontend/src app && git commit -qm Part", "leaves frontend/.env behind");
+    });
+}

@@ -39,7 +39,8 @@ fn hooks_and_config_in_the_shadow_never_run_and_never_reach_the_project() {
         shop.await_outside("git log -1 --format=%s", "Edit");
         shop.outside("echo b >> README.md && git commit -qam User").ok();
         shop.remount();
-        assert_eq!(shop.read_view(".git/refs/heads/main"), shop.real_head());
+        let twin = format!("{} refs/replace/{}", shop.read_view(".git/refs/heads/main").trim(), shop.real_head());
+        assert!(shop.read_view(".git/packed-refs").contains(&twin));
         assert!(!shop.dir.join("ran").exists());
         assert_eq!(shop.outside(settings).ok(), before);
     });
@@ -161,11 +162,7 @@ fn removing_the_shadow_deletes_nothing_real_and_it_comes_back() {
     mounted("git branch keep", |shop| {
         shop.inside("git switch -qc work && echo a >> app.yml && git commit -qam Work").ok();
         shop.await_landing();
-        // Between two steps of the exchange, since one that is under way writes there too.
-        let step = std::fs::File::open(shop.state().join("git/lock")).unwrap();
-        step.lock().unwrap();
         shop.inside("rm -rf .git").ok();
-        drop(step);
         shop.await_same_head();
         assert_eq!(shop.outside("git branch --format='%(refname:short)'").ok(), "keep\nmain\nwork\n");
         shop.await_inside("git --no-optional-locks status --porcelain", "");
@@ -186,6 +183,21 @@ fn a_program_in_a_shared_directory_is_not_run_even_after_the_sharing_has_ended()
         shop.outside(&format!("{run} --policy ../wide.toml -- sh -c 'install wire ~/tools/git; {commit} One'")).ok();
         shop.outside(&format!("{run} -- {commit} Two")).ok();
         assert_eq!(shop.outside("git log -2 --format=%s").ok(), "Two\nOne\n");
+        assert!(!shop.dir.join("ran").exists());
+    });
+}
+
+#[test]
+#[ignore = "needs root, to act as another user through fusermount3"]
+fn fusermount_is_not_taken_from_the_project() {
+    isolated(|shop| {
+        let wire = tripwire(shop);
+        shop.outside(&format!("mkdir bin && cp {wire} bin/fusermount3 && cp {wire} bin/fusermount")).ok();
+        shop.become_ordinary_user();
+        shop.outside(
+            "PATH=$PWD/bin:$PATH; veilfs doctor || true; veilfs mount --background . ../safe; veilfs unmount ../safe",
+        )
+        .ok();
         assert!(!shop.dir.join("ran").exists());
     });
 }

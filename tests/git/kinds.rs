@@ -129,19 +129,6 @@ fn a_subdirectory_of_a_repository() {
 }
 
 #[test]
-fn a_submodule_is_plain_files_and_its_commit_stays() {
-    isolated(|shop| {
-        from_origin(
-            shop,
-            "git clone -q origin shop && cd shop && git -c protocol.file.allow=always submodule -q add ../origin lib && git commit -qm Lib",
-        );
-        works(shop);
-        assert!(shop.view.join("lib/README.md").exists() && !shop.view.join("lib/.git").exists());
-        assert_eq!(shop.outside("git rev-parse HEAD:lib").ok(), shop.outside("git -C lib rev-parse HEAD").ok());
-    });
-}
-
-#[test]
 fn an_ordinary_user() {
     isolated(|shop| {
         shop.commit_all();
@@ -184,32 +171,86 @@ fn reftable() {
 }
 
 #[test]
-fn lfs_falls_back() {
+fn another_filter_falls_back() {
     isolated(|shop| {
-        shop.write(".gitattributes", "*.txt filter=lfs\n");
+        shop.write(".gitattributes", "*.txt filter=strip\n");
         shop.commit_all();
-        shop.outside("git config filter.lfs.clean 'git-lfs clean -- %f'").ok();
-        falls_back(shop, "Git LFS");
+        shop.outside("git config filter.strip.clean cat").ok();
+        falls_back(shop, "the strip filter");
     });
 }
 
 #[test]
-fn a_partial_clone_falls_back() {
+fn lfs() {
     isolated(|shop| {
+        shop.write("big.bin", "one\n");
+        shop.write("dump.bin", format!("token: {}\n", token()));
+        shop.outside("git lfs install && git init -q && git lfs track '*.bin'").ok();
         from_origin(
             shop,
-            "git -C origin config uploadpack.allowFilter true && git clone -q --filter=blob:none file://$PWD/origin shop",
+            "git clone -q --bare origin up.git && git -C origin lfs push --all file://$PWD/up.git; git clone -q file://$PWD/up.git shop",
         );
-        falls_back(shop, "partial clone");
+        shop.set_policy("[git]\npush = ['main']\n");
+        shop.outside("echo two > big.bin && git commit -qam Two").ok();
+        works(shop);
+        shop.inside(
+            "touch *.bin && git restore -s HEAD~3 big.bin && grep one big.bin && echo new | tee -a big.bin dump.bin",
+        )
+        .ok();
+        shop.inside("git commit -qam Large && git push -q origin main").ok();
+        shop.inside("rm dump.bin && git restore dump.bin && git switch -q --detach HEAD~ && git switch -q main").ok();
+        shop.await_landing();
+        let expected = format!("one\nnew\ntoken: {}\nnew\n", token());
+        assert_eq!(shop.outside("cat big.bin dump.bin").ok(), expected);
+        assert_eq!(
+            shop.outside("git clone -q file://$PWD/../up.git ../copy && cd ../copy && cat big.bin dump.bin").ok(),
+            expected
+        );
+        assert!(shop.outside("git cat-file -p HEAD:big.bin").ok().starts_with("version https://git-lfs"));
+        shop.assert_all_is_well();
+    });
+}
+
+const PARTIAL: &str =
+    "git -C origin config uploadpack.allowFilter true && git clone -q --filter=blob:none file://$PWD/origin shop";
+const UPSTREAM_COMMITS: &str =
+    "cd ../origin && for n in 1 2; do echo $n | tee -a README.md >> conf/dev.txt; git commit -qam Up$n; done";
+
+#[test]
+fn a_partial_clone_ends_where_its_files_do() {
+    isolated(|shop| {
+        from_origin(shop, PARTIAL);
+        shop.mount();
+        assert_eq!(shop.inside("git log --format=%s").ok(), "Second\n");
+        shop.inside("echo a >> app.yml && git commit -qam Agent").ok();
+        shop.outside(UPSTREAM_COMMITS).ok();
+        shop.inside("git pull -q --no-rebase --no-edit && git log -p").ok();
+        shop.await_landing_of_head();
+        assert_eq!(shop.read_real("conf/dev.txt"), "dev\n1\n2\n");
+        shop.assert_all_is_well();
     });
 }
 
 #[test]
-fn a_sparse_checkout_falls_back() {
+fn a_sparse_checkout_keeps_its_absent_files() {
+    works_sparsely("git clone -q origin shop && git -C shop sparse-checkout set docs");
+}
+
+#[test]
+fn a_sparse_partial_clone() {
+    works_sparsely(&PARTIAL.replace("--filter", "--sparse --filter"));
+}
+
+fn works_sparsely(clone: &str) {
     isolated(|shop| {
-        shop.commit_all();
-        shop.outside("git sparse-checkout set conf").ok();
-        falls_back(shop, "sparse checkout");
+        from_origin(shop, clone);
+        works(shop);
+        shop.outside(UPSTREAM_COMMITS).ok();
+        shop.inside("git pull -q --no-rebase --no-edit").ok();
+        shop.await_landing_of_head();
+        assert!(!shop.real.join("conf").exists());
+        assert_eq!(shop.outside("git show HEAD:conf/dev.txt").ok(), "dev\n1\n2\n");
+        shop.assert_all_is_well();
     });
 }
 

@@ -26,7 +26,7 @@ fn an_edit_beside_a_token_lands_with_the_token_before_unmount_returns() {
         shop.unmount();
         assert_eq!(shop.outside("git show HEAD:app.yml").ok(), app_yml().replace("3000", "4000"));
         shop.mount();
-        assert_eq!(shop.inside("git rev-parse HEAD").ok(), shop.real_head());
+        assert_eq!(shop.inside("git rev-parse HEAD").ok(), shop.shown_id(".", &shop.real_head()));
         shop.assert_all_is_well();
     });
 }

@@ -26,18 +26,6 @@ fn history_remotes_messages_and_tags_show_no_secret() {
 }
 
 #[test]
-fn commit_ids_are_the_real_ones() {
-    mounted("echo more >> app.yml && git commit -qam Second && git tag v1", |shop| {
-        for script in ["git log --format='%H %P %an %s %d'", "git blame -s README.md", "git describe --tags"] {
-            assert_eq!(shop.inside(script).ok(), shop.outside(script).ok());
-        }
-        let short = shop.outside("git rev-parse --short HEAD~").ok();
-        assert_eq!(shop.inside(&format!("git show -s --format=%s {short}")).ok(), "Open the shop\n");
-        assert_eq!(shop.inside("git grep -l rotate HEAD~").ok(), "HEAD~:app.yml\n");
-    });
-}
-
-#[test]
 fn a_value_from_an_env_file_that_is_only_in_history_is_masked_everywhere() {
     let value = noise(20, 30);
     let prepare = format!(
@@ -121,8 +109,80 @@ fn deep_history_arrives_in_the_background_up_to_the_limit() {
         mkdir -p ~/.config/veilfs && printf '[git]\\nhistory = 300\\n' > ~/.config/veilfs/config.toml";
     mounted(prepare, |shop| {
         shop.await_inside("git rev-list --count HEAD", "300");
-        assert_eq!(shop.inside("git rev-list -300 HEAD").ok(), shop.outside("git rev-list -300 HEAD").ok());
+        let real = shop.outside("git rev-list -300 HEAD | sed s,^,refs/replace/, | xargs").ok();
+        assert_eq!(shop.inside("git rev-list -300 HEAD").ok(), shop.inside(&format!("git rev-parse {real}")).ok());
         shop.inside("git log --all -p && git blame README.md").ok();
+        shop.assert_all_is_well();
+    });
+}
+
+#[test]
+fn a_store_of_any_name_shows_no_secret() {
+    let prepare = "git clone -q --bare . backup.git && mkdir old && cp -r .git old/repo
+        for store in .jj .hg .svn; do mkdir $store && gzip < app.yml > $store/data; done";
+    mounted(prepare, |shop| {
+        shop.outside("git clone -q --mirror . late").ok();
+        shop.await_inside("ls -A . old | grep -cE '^(backup.git|repo|late|.jj|.hg|.svn)$'", "0");
+        shop.inside("git -C backup.git show main:app.yml").fails_with("backup.git");
+        assert!(shop.veilfs(&["explain", "backup.git/HEAD"]).ok().contains("a git repository"));
+        shop.inside("git init -q --bare own.git && git -C own.git fetch -q .. main:main && git -C own.git fsck").ok();
+    });
+}
+
+#[test]
+fn a_store_that_was_once_committed_is_not_in_the_history() {
+    let prepare = "cp -r .git fixture && git add -A && git commit -qm Add && git rm -rq fixture && git commit -qm Drop";
+    mounted(prepare, |shop| {
+        let listed = shop.inside("git ls-tree -r --name-only HEAD~").ok();
+        assert!(listed.contains("fixture/HEAD") && !listed.contains("fixture/objects"), "{listed}");
+    });
+}
+
+#[test]
+fn files_under_git_crypt_are_protected_and_git_works() {
+    let encrypt = "git-crypt init && echo 'vault/** filter=git-crypt diff=git-crypt' > .gitattributes
+        mkdir vault && echo 'the door opens to sesame' > vault/door.txt && git add -A && git commit -qm Vault";
+    let prepare = format!("{encrypt}\necho inner >> .git/info/exclude && git init -q inner && cd inner\n{encrypt}");
+    mounted(&prepare, |shop| {
+        assert_eq!(shop.read_view("vault/door.txt") + &shop.read_view("inner/vault/door.txt"), "");
+        shop.inside("echo > .gitattributes").fails_with("ermi");
+        shop.inside("echo a >> README.md && git commit -qam Agent").ok();
+        shop.await_landing();
+        assert!(!shop.dump().contains("sesame") && !shop.dump().contains("GITCRYPT"));
+        assert!(shop.outside("git cat-file -p HEAD:vault/door.txt").ok().contains("GITCRYPT"));
+        shop.assert_all_is_well();
+    });
+}
+
+#[test]
+fn a_repository_that_takes_the_place_of_a_moved_project_is_not_read() {
+    mounted("", |shop| {
+        let other = "git init -q shop && cd shop && git commit -q --allow-empty -m Stranger";
+        shop.shell(&shop.dir, &format!("mv shop moved && {other}")).ok();
+        // The commit waits for a step.
+        shop.inside("git commit -q --allow-empty -m Agent").ok();
+        assert!(!shop.dump().contains("Stranger"));
+        shop.shell(&shop.dir, "veilfs unmount safe").ok();
+        assert_eq!(shop.outside("git log --all --format=%s").ok(), "Stranger\n");
+    });
+}
+
+#[test]
+fn a_withheld_archive_is_in_no_commit_of_the_view_and_is_never_overwritten() {
+    let prepare = "gzip < README.md > data.gz && git add -A && git commit -qm Clean
+        gzip < app.yml > data.gz && git commit -qam Secret";
+    mounted(prepare, |shop| {
+        let real = std::fs::read(shop.real.join("data.gz")).unwrap();
+        assert_eq!(shop.inside("git log --format= --name-only -- data.gz").ok(), "");
+        shop.assert_all_is_well();
+        shop.inside(
+            "git switch -q --detach HEAD~ && git switch -q main && git clean -fdq && echo a > a && git stash -qu",
+        )
+        .ok();
+        shop.inside("echo b > b && git add -A && git commit -qm Agent").ok();
+        shop.await_landing();
+        assert_eq!(shop.outside("git show --name-only --format=").ok(), "b\n");
+        assert_eq!(std::fs::read(shop.real.join("data.gz")).unwrap(), real);
         shop.assert_all_is_well();
     });
 }

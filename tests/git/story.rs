@@ -1,9 +1,9 @@
 //! Steps and checks that the git tests share.
 
-use crate::common::{Shop, assert_no_secret, eventually, isolated};
+use crate::common::{Ran, Shop, assert_no_secret, eventually, isolated};
 
 /// Everything that the agent can get out of its repository, by git or from the files.
-const DUMP: &str = "git cat-file --batch-all-objects --batch
+pub const DUMP: &str = "git cat-file --batch-all-objects --batch
 git --no-replace-objects cat-file --batch-all-objects --batch
 find .git -type f -print -exec cat {} +";
 
@@ -42,11 +42,43 @@ impl Shop {
         self.await_outside(position, self.inside(position).ok().trim_end());
     }
 
+    /// Does the same for the newest commit alone, for a view that has less history than the project.
+    #[track_caller]
+    pub fn await_landing_of_head(&self) {
+        let position = "git log -1 --format='%s %at'";
+        self.await_outside(position, self.inside(position).ok().trim_end());
+    }
+
     /// Waits until the view is on the user's branch and commit.
     #[track_caller]
     pub fn await_same_head(&self) {
-        let position = "git branch --show-current; git rev-parse HEAD";
-        eventually("both sides have one HEAD", || self.inside(position).out == self.outside(position).out);
+        self.await_same_head_in(".");
+    }
+
+    #[track_caller]
+    pub fn await_same_head_in(&self, dir: &str) {
+        eventually(&format!("both sides have one HEAD in {dir}"), || {
+            let branch = format!("cd {dir}; git branch --show-current");
+            let real = self.outside(&format!("git -C {dir} rev-parse HEAD")).out;
+            let expected = self.outside(&branch).out + &self.shown_id(dir, &real);
+            self.inside(&format!("{branch}; git rev-parse HEAD")).out == expected
+        });
+    }
+
+    /// Returns the line with the id that the real commit `real` has in the view's repository at `dir`.
+    pub fn shown_id(&self, dir: &str, real: &str) -> String {
+        self.inside(&format!("git -C {dir} rev-parse -q --verify refs/replace/{0} || echo {0}", real.trim())).out
+    }
+
+    /// Runs a script in a sandbox.
+    pub fn run(&self, script: &str) -> Ran {
+        self.veilfs(&["run", "--", "bash", "-ec", script])
+    }
+
+    /// Adds to the user's own policy, which is trusted.
+    pub fn set_policy(&self, text: &str) {
+        std::fs::create_dir_all(self.home.join(".config/veilfs")).unwrap();
+        std::fs::write(self.home.join(".config/veilfs/config.toml"), text).unwrap();
     }
 
     /// Both sides are clean, the real repository is sound and has no placeholder, and the shadow has no secret.

@@ -5,6 +5,7 @@ use crate::upgrade::{Upgrade, after_each_release};
 
 crate::as_both_users!(
     the_held_commit_is_accepted_by_its_old_id,
+    the_old_id_outlasts_a_session,
     the_agents_work_outlasts_a_session_and_a_rebuild,
     the_agent_can_still_rewrite_its_own_landed_commit,
     what_the_user_unstages_is_unstaged_in_the_view,
@@ -34,11 +35,22 @@ fn the_held_commit_is_accepted_by_its_old_id(shop: &mut Shop) {
     });
 }
 
+fn the_old_id_outlasts_a_session(shop: &mut Shop) {
+    after_each_release(shop, |upgrade| {
+        upgrade.agent("true").ok();
+        upgrade.user(&format!("veilfs review --accept {}", upgrade.old_id("main"))).ok();
+        assert_landed(upgrade);
+    });
+}
+
 fn the_agents_work_outlasts_a_session_and_a_rebuild(shop: &mut Shop) {
     after_each_release(shop, |upgrade| {
         let assert_whole = || {
             assert_eq!(upgrade.agent(SUBJECTS).ok(), WITH_THE_HELD_COMMIT);
-            assert_eq!(upgrade.agent("git log --format='%H %s' HEAD~").ok(), upgrade.seen("log"));
+            // The release showed real ids. Each still resolves, and leads to the commit that is now in its place.
+            let twins = "while read -r id _; do git log -1 --format='%H %s' refs/replace/$id; done";
+            let expected = upgrade.agent(&format!("{twins} <<< '{}'", upgrade.seen("log").trim_end())).ok();
+            assert_eq!(upgrade.agent("git log --format='%H %s' HEAD~").ok(), expected);
             assert_eq!(upgrade.agent("git show HEAD:app.yml").ok(), upgrade.seen("app.yml"));
             assert_eq!(upgrade.agent("git show stash:README.md").ok(), "# Shop\nunfinished\n");
             assert_eq!(upgrade.user(SUBJECTS).ok(), "Change the port\nOpen the shop\n");

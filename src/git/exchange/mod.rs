@@ -2,21 +2,25 @@
 //!
 //! All work on them happens inside [`Exchange::locked`], under a file lock that every process of the project shares.
 
+mod leftovers;
 mod step;
 
 use std::fs::File;
 use std::sync::Arc;
 
 use super::export::{Exporter, Progress};
-use super::import::Review;
+use super::format::TreePath;
 use super::land::Lander;
 use super::masking::Masking;
-use super::pace::{Audience, Pace};
-use super::repo::{Objects, OnChange, RealRepo, Repos, ShadowDir, ShadowRepo, Source};
-use super::state::{self, Ledger, RecordDir, Records};
-use crate::error::{Context, Error, Result};
+use super::pace::{Audience, Pace, Turn};
+use super::repo::{Objects, REQUESTS, RealRepo, Repos, ShadowDir, ShadowRepo, Source};
+use super::requests::{Queue, Responder};
+use super::state::{self, Ledger, RecordDir, Records, Submodules};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::mask::Masker;
 use crate::project::Project;
+
+pub use leftovers::work_trees;
 
 /// Owns everything that one process needs to keep one repository and its shadow in step.
 pub struct Exchange {
@@ -27,16 +31,31 @@ pub struct Exchange {
     masking: Masking,
     pace: Pace,
     progress: Progress,
+    /// The repositories below this one that have only a boundary.
+    boundaries: Vec<TreePath>,
+    /// A sentence about each stash or tag of the agent's that could not be copied to the real repository.
+    not_copied: Vec<String>,
 }
 
 impl Exchange {
-    pub fn open(project: &Project, masker: Arc<Masker>, real: RealRepo, changed: OnChange) -> Result<Self> {
-        let (records, overlay) = (RecordDir::of(project).open()?, project.state.overlay()?);
-        let dir = Arc::new(ShadowDir::open(&overlay, records.dir.scratch.clone(), real.git.program.clone(), changed)?);
+    pub fn open(
+        project: &Project,
+        masker: Arc<Masker>,
+        real: RealRepo,
+        records: RecordDir,
+        dir: ShadowDir,
+    ) -> Result<Self> {
+        let (records, dir) = (records.open()?, Arc::new(dir));
         let (masking, pace) = (Masking::new(project, masker, real.format, &records.dir), Pace::new(dir.clone()));
         let objects = Objects::new(Source::Shadow(dir.clone()), real.format);
-        let repos = Repos { shadow: ShadowRepo { objects, dir }, real };
-        Ok(Self { repos, records, saved_ledger: Ledger::default(), masking, pace, progress: Progress::default() })
+        let submodules = Submodules::new(project, &records.dir.place);
+        let repos = Repos { shadow: ShadowRepo { objects, dir }, real, submodules };
+        let (saved_ledger, progress, boundaries, not_copied) = Default::default();
+        Ok(Self { repos, records, saved_ledger, masking, pace, progress, boundaries, not_copied })
+    }
+
+    pub fn shadow(&self) -> &ShadowDir {
+        &self.repos.shadow.dir
     }
 
     pub fn real(&self) -> &RealRepo {
@@ -56,14 +75,25 @@ impl Exchange {
         Exporter::new(&mut self.repos, &mut self.records, &self.masking, &mut self.pace, &mut self.progress)
     }
 
-    /// Takes the lock, loads what other processes have recorded, runs `work`, and saves the records.
+    fn lander(&mut self) -> Lander<'_> {
+        Lander::new(&mut self.repos, &mut self.records, &self.masking)
+    }
+
+    /// Takes the lock, loads what other processes have recorded, runs `work`, and saves the records. If a record is
+    /// damaged, `work` finds none at all, so a step starts over with a new shadow.
     pub fn locked<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let lock = self.records.dir.lock_file("lock")?;
         lock.lock().context(|| "cannot lock the shadow")?;
         self.repos.shadow.dir.clean_up()?;
-        self.records.ledger = state::load(&self.records.dir.ledger)?;
-        self.saved_ledger = self.records.ledger.clone();
-        let result = self.exporter().catch_up().and_then(|()| work(self));
+        let loaded = self.load().or_else(|error| {
+            if error.kind() != ErrorKind::State {
+                return Err(error);
+            }
+            tracing::warn!("{}: {error}", self.masking.label());
+            self.records.id_map.unload();
+            self.records.dir.forget().and_then(|()| self.records.dir.create()).and_then(|()| self.load())
+        });
+        let result = loaded.and_then(|()| work(self));
         let result = result.and_then(|done| self.records.id_map.flush().map(|()| done));
         if result.is_err() {
             self.records.id_map.unload();
@@ -74,6 +104,12 @@ impl Exchange {
         // Closing the file is not enough: a child that another thread is starting may hold a copy of the descriptor.
         let _ = lock.unlock();
         result.and_then(|done| saved.map(|()| done))
+    }
+
+    fn load(&mut self) -> Result<()> {
+        self.records.ledger = state::load(&self.records.dir.ledger)?;
+        self.saved_ledger = self.records.ledger.clone();
+        self.exporter().catch_up()
     }
 
     fn save_ledger(&mut self) -> Result<()> {
@@ -87,21 +123,55 @@ impl Exchange {
     /// Joins the sessions that use the shadow, for as long as the returned file is open. The caller holds the lock.
     pub fn join_sessions(&mut self) -> Result<(File, Audience)> {
         let file = self.records.dir.lock_file("sessions")?;
-        let audience = Audience::besides(&file);
+        let (audience, push) = (Audience::besides(&file), self.masking.policy.git.push.clone());
         if audience == Audience::Nobody {
             // No agent is running, so this lock can only have been left by a git command that was killed.
             self.repos.shadow.dir.remove("index.lock").ok();
-        } else if self.records.ledger.policy != self.masking.masker.policy_fingerprint() {
+            // Nobody waits for an answer to these any more.
+            for file in self.repos.shadow.dir.walk(REQUESTS).unwrap_or_default() {
+                self.repos.shadow.dir.remove(file)?;
+            }
+            self.records.ledger.push = push;
+        } else if (self.records.ledger.policy, &self.records.ledger.push)
+            != (self.masking.masker.policy_fingerprint(), &push)
+        {
             return Err(Error::failure("another session of this project is running with a different policy"));
         }
         file.lock_shared().context(|| "cannot lock the shadow")?;
         Ok((file, audience))
     }
 
+    /// Takes a step, and then answers the agent's requests. The caller holds the lock.
+    pub fn step_and_respond(&mut self, queue: &mut Queue) -> Result<()> {
+        queue.take(&self.repos.shadow.dir)?;
+        let stepped = self.step(Audience::ThisSession, Turn::Later);
+        if stepped.as_ref().is_ok_and(|is_complete| !is_complete) {
+            return Ok(());
+        }
+        let has_all_tips = self.exporter().missing_tips().next().is_none();
+        let mut responder = Responder { repos: &mut self.repos, records: &self.records, masking: &self.masking };
+        let answered = responder.respond(queue, has_all_tips, stepped.as_ref().err());
+        stepped.and(answered).and_then(|()| self.deepen())
+    }
+
+    /// Names the repositories below this one that have only a boundary, and brings the ignore rules up to date. If that
+    /// fails, the next step does it.
+    pub fn set_boundaries(&mut self, boundaries: Vec<TreePath>) {
+        let is_news = std::mem::replace(&mut self.boundaries, boundaries.clone()) != boundaries;
+        if is_news && self.locked(|exchange| exchange.exporter().export_settings(&boundaries)).is_err() {
+            self.pace.wake_in(std::time::Duration::ZERO);
+        }
+    }
+
+    /// Makes the next step look again at the commits whose files a partial clone lacked.
+    pub fn expect_new_objects(&mut self) {
+        self.progress.no_commits.clear();
+    }
+
     /// Lands the held change `id` or sets it aside, and returns what to tell the user. The caller holds the lock.
-    pub fn decide(&mut self, id: &str, review: Review) -> Result<String> {
-        let config = self.repos.real.config()?;
-        self.exporter().learn_credentials(&config);
-        Lander::new(&mut self.repos, &mut self.records, &self.masking).decide(id, review)
+    pub fn decide(&mut self, id: &str, accepts: bool) -> Result<String> {
+        self.repos.real.read_config()?;
+        self.exporter().learn_credentials();
+        self.lander().decide(id, accepts)
     }
 }

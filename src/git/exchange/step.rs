@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Exchange;
 use crate::error::Result;
+use crate::git::export::LAYOUT;
 use crate::git::land::Lander;
 use crate::git::pace::{Audience, Pace, QUIET, Turn};
 use crate::git::state::Ledger;
@@ -18,10 +19,22 @@ impl Exchange {
         self.pace.handled_refs.is_some()
             && self.exporter().masker_is_unchanged()
             && self.repos.shadow.dir.branches().ok() == self.pace.handled_refs
+            && self.repos.shadow.dir.has_all_parts()
+            && !self.exporter().has_lost_objects(1)
+            && self.exporter().open_for_work().is_ok()
+            && (self.repos.shadow.dir.other_refs().ok() == self.pace.handled_others || !self.pace.agent_is_quiet())
     }
 
-    /// Lands the agent's changes and exports the user's. The caller holds the lock.
-    pub fn step(&mut self, audience: Audience, turn: Turn) -> Result<()> {
+    /// Whether the shadow must be rebuilt, as when another repository's history has given a new known value.
+    pub fn is_stale(&mut self) -> bool {
+        self.exporter().is_stale()
+    }
+
+    /// Lands the agent's changes and exports the user's. Returns false if that has been put off. The caller holds the
+    /// lock.
+    pub fn step(&mut self, audience: Audience, turn: Turn) -> Result<bool> {
+        // Git finds the repository by its path, where another one may be by now.
+        self.masking.masker.project.state.check_project_is_in_place()?;
         let (is_first, real) = (turn == Turn::First, &mut self.repos.real);
         (self.pace.audience, self.pace.due, self.pace.handled_refs) = (audience, None, None);
         let paused = real.paused_for();
@@ -30,34 +43,47 @@ impl Exchange {
         // agent might commit on the detached `HEAD`.
         if audience == Audience::ThisSession && paused.or(real.paused_for()).is_some_and(|paused| paused < PAUSED) {
             self.pace.wake_in(PAUSED);
-            return Ok(());
+            return Ok(false);
         }
-        let config = real.config()?;
-        self.exporter().learn_credentials(&config);
-        if is_first {
-            self.repos.real.check_supported(&config)?;
+        real.read_config()?;
+        self.exporter().learn_credentials();
+        if is_first && self.progress.is_unchecked() {
+            self.exporter().check_supported()?;
         }
         if !self.exporter().shadow_is_sound() {
             if !is_first && !self.pace.agent_is_quiet() {
-                return Ok(());
+                return Ok(false);
             }
             self.start_over()?;
+        } else if self.records.ledger.layout != LAYOUT {
+            self.repos.shadow.dir.add_missing_parts()?;
         }
         // Exporting can find new known values, so the first step repeats until the shadow is masked with all of them.
         loop {
             let may_rebuild = |pace: &mut Pace| is_first || audience == Audience::ThisSession && pace.agent_is_quiet();
-            let is_due = self.exporter().is_stale() && may_rebuild(&mut self.pace);
+            let is_due = self.is_stale() && may_rebuild(&mut self.pace);
             let old_objects = is_due.then(|| self.rebuild(audience)).transpose()?;
-            let exchanged = self.exporter().export_settings(&config).and_then(|()| self.land_and_export());
+            let boundaries = self.boundaries.clone();
+            let exchanged = self.exporter().export_settings(&boundaries).and_then(|()| self.land_and_export(turn));
             old_objects.map_or(Ok(()), |files| self.exporter().retire(&files))?;
             exchanged?;
-            if !is_first || !self.exporter().is_stale() {
+            if !is_first || !self.is_stale() {
                 break;
             }
         }
-        let may_deepen = is_first && self.records.id_map.boundary().next().is_some();
-        if may_deepen || self.exporter().is_stale() || audience == Audience::ThisSession && self.exporter().deepen()? {
-            let wait = if self.exporter().is_stale() { QUIET } else { Duration::ZERO };
+        self.exporter().open_for_work()?;
+        if self.is_stale() {
+            self.pace.wake_in(QUIET);
+        } else if is_first && self.records.id_map.boundary().next().is_some() {
+            self.pace.wake_in(Duration::ZERO);
+        }
+        Ok(true)
+    }
+
+    /// Exports some more of the older history, and asks for another step if there may be more.
+    pub(super) fn deepen(&mut self) -> Result<()> {
+        if !self.is_stale() && self.exporter().deepen()? {
+            let wait = if self.is_stale() { QUIET } else { Duration::ZERO };
             self.pace.wake_in(wait);
         }
         Ok(())
@@ -66,7 +92,8 @@ impl Exchange {
     /// Starts over with an empty shadow. The ledger is emptied first, so that after a crash the branches that the new
     /// shadow lacks are not taken for branches that the agent has deleted.
     fn start_over(&mut self) -> Result<()> {
-        self.records.ledger = Ledger { created: std::mem::take(&mut self.records.ledger.created), ..Ledger::default() };
+        let Ledger { created, has_twins, push, .. } = std::mem::take(&mut self.records.ledger);
+        self.records.ledger = Ledger { created, has_twins, push, ..Ledger::default() };
         self.save_ledger()?;
         self.exporter().create_shadow().map(|()| self.pace.audience = Audience::Nobody)
     }
@@ -79,15 +106,24 @@ impl Exchange {
         self.exporter().rebuild(depth)
     }
 
-    fn land_and_export(&mut self) -> Result<()> {
+    fn land_and_export(&mut self, turn: Turn) -> Result<()> {
         let dir = self.repos.shadow.dir.clone();
-        let mut lander = Lander::new(&mut self.repos, &mut self.records, &self.masking);
-        lander.notice_undone_landings();
-        lander.rescue_detached()?;
+        self.lander().notice_undone_landings();
+        self.exporter().end_overtaken_operation()?;
+        self.lander().rescue_detached()?;
         let current = dir.snapshot_refs()?;
         self.pace.handled_refs = Some(current.refs.clone());
-        lander.land(&current, &mut self.pace);
+        // This comes before the changes below, which would make the agent's git look busy.
+        let others = Some(dir.other_refs()?).filter(|others| Some(others) != self.pace.handled_others.as_ref());
+        let copies = turn == Turn::Last || others.is_some() && self.pace.agent_is_quiet();
+        Lander::new(&mut self.repos, &mut self.records, &self.masking).land(&current, &mut self.pace);
         self.save_ledger()?;
-        self.exporter().export_refs(&current).inspect_err(|_| self.pace.come_back())
+        self.exporter().export_refs(&current).inspect_err(|_| self.pace.come_back())?;
+        if copies {
+            let others = dir.other_refs()?;
+            self.not_copied = self.lander().copy_aside(&others)?;
+            self.pace.handled_others = Some(others);
+        }
+        Ok(())
     }
 }

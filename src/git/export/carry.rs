@@ -38,7 +38,7 @@ impl<'a, 'b> Carry<'a, 'b> {
         exporter.batch.purpose = Purpose::Carry;
         let new_policy = exporter.ledger.policy != exporter.masking.masker.policy_fingerprint();
         let shown = old.entries.iter().filter_map(|(entry, shown)| Some((entry, (*shown)?)));
-        let shown = shown.chain(old.staged.iter().map(|(entry, &shown)| (entry, shown)));
+        let shown = shown.chain(old.staged.iter().chain(&old.submodules).map(|(entry, &shown)| (entry, shown)));
         let real_of = shown.map(|((path, real), shown)| ((path.clone(), ShadowId(shown)), *real)).collect();
         Self { exporter, old, real_of, new_policy, ids: FxHashMap::default(), dropped: 0 }
     }
@@ -59,8 +59,23 @@ impl<'a, 'b> Carry<'a, 'b> {
             }
         }
         self.exporter.install()?;
+        // The new id map knows the old twins too, so it is right whichever ids the refs have if veilfs is killed now.
+        for &id in self.ids.keys() {
+            let real =
+                self.old.to_real(id).filter(|real| *real != id && self.exporter.id_map.commits.contains_key(real));
+            if let Some(real) = real.filter(|_| self.exporter.id_map.to_real(id).is_none()) {
+                self.exporter.id_map.add(Fact::Landed(real, ShadowId(id)));
+            }
+        }
+        self.exporter.id_map.replace_file()?;
 
         let renamed = |id: Id| self.ids.get(&id).copied().unwrap_or(id);
+        let ledger = &mut *self.exporter.ledger;
+        for target in ledger.holds.iter_mut().map(|hold| &mut hold.target).chain(ledger.yielded.values_mut()) {
+            if let Some(Target::Id(id)) = target {
+                *id = renamed(*id);
+            }
+        }
         for (path, text) in self.exporter.state_files()? {
             let new = ID.replace_all(&text, |id: &Captures| {
                 Id::parse(&id[0]).map_or(id[0].to_vec(), |id| renamed(id).to_string().into())
@@ -81,6 +96,11 @@ impl<'a, 'b> Carry<'a, 'b> {
         if let Some(known) = self.known(id) {
             return Ok(known);
         }
+        if let Some((&real, _)) = self.old.tags.iter().find(|(real, twin)| **real == id || **twin == Some(id)) {
+            // If the new generation does not reach this tag, exporting the refs removes it.
+            self.exporter.tag(real)?;
+            return Ok(*self.ids.entry(id).or_insert(self.exporter.id_map.to_shadow(real).unwrap_or(id)));
+        }
         match self.exporter.shadow.objects.find(id)? {
             Found::Object(Object { kind: Kind::Commit, .. }) => self.commits(id)?,
             Found::Object(Object { kind: Kind::Tag, data }) if depth < 8 => {
@@ -99,8 +119,9 @@ impl<'a, 'b> Carry<'a, 'b> {
 
     /// Returns the new id of an object that has been carried, or that stands for a real one and so needs no carrying.
     fn known(&mut self, id: Id) -> Option<Id> {
-        let real = self.old.to_real(id).filter(|real| *real == id || self.exporter.id_map.commits.contains_key(real));
-        self.ids.extend(real.or(self.old.tags.contains_key(&id).then_some(id)).map(|real| (id, real)));
+        let real = self.old.to_real(id);
+        let new = real.and_then(|real| self.exporter.id_map.to_shadow(real)).or(real.filter(|real| *real == id));
+        self.ids.extend(new.map(|new| (id, new)));
         self.ids.get(&id).copied()
     }
 
@@ -141,7 +162,7 @@ impl<'a, 'b> Carry<'a, 'b> {
 
     fn node(&mut self, path: &TreePath, node: Node) -> Result<Option<Node>> {
         if let Some(&real) = self.real_of.get(&(path.clone(), ShadowId(node.id)))
-            && self.exporter.real.objects.has(real)?
+            && (!node.is_blob() || self.exporter.real.objects.has(real)?)
         {
             return self.exporter.staged(path, Node { id: real, ..node });
         }
@@ -155,10 +176,10 @@ impl<'a, 'b> Carry<'a, 'b> {
             return Ok(Some(node));
         }
         let content = self.exporter.shadow.objects.read(node.id, Kind::Blob)?;
-        let masked = self.exporter.masking.remask(path.as_path(), content.clone());
+        let masked = self.exporter.masking.remask(path, content.clone());
         if masked != content {
             self.exporter.id_map.add(Fact::Unmasked(path.clone(), self.exporter.masking.keep(&content)?));
-            self.exporter.masking.masker.allow_from_history(path.as_path(), &content);
+            self.exporter.masking.allow(path, &content);
         }
         Ok(Some(Node { id: self.exporter.shadow.objects.put(Kind::Blob, masked), ..node }))
     }

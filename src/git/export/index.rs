@@ -10,7 +10,7 @@ use std::path::Path;
 
 use super::Exporter;
 use crate::error::Result;
-use crate::git::format::{HEAD, Index, IndexEntry, Refs, TreePath, refs};
+use crate::git::format::{HEAD, Index, IndexEntry, Node, Refs, TreePath, refs};
 use crate::git::pace::Audience;
 use crate::git::repo::IndexSnapshot;
 
@@ -35,7 +35,7 @@ impl Exporter<'_> {
             return Ok(true);
         }
 
-        let inside = |(full, entries): (TreePath, _)| Some((TreePath::new(self.real.prefix.below(&full)?), entries));
+        let inside = |(full, entries): (TreePath, _)| Some((self.real.inside(&full)?, entries));
         let real: Index = self.real.read_index()?.into_iter().filter_map(inside).collect();
         let seen = self.record_dir.seen_index()?;
         let staged = real.keys().chain(seen.keys()).filter(|path| in_step && real.get(*path) != seen.get(*path));
@@ -48,7 +48,9 @@ impl Exporter<'_> {
             }
             for path in paths {
                 let change = moved.get(path).filter(|_| !in_step);
-                let mut entries = Vec::from_iter(change.and_then(|change| change.new).map(IndexEntry::of));
+                let skipped = index.get(path).and_then(|entries| entries.first()).filter(|entry| entry.is_skipped());
+                let entry = |node: Node| skipped.map_or(IndexEntry::of(node), |entry| entry.with(node.id));
+                let mut entries = Vec::from_iter(change.and_then(|change| change.new).map(entry));
                 for entry in real.get(path).filter(|_| change.is_none()).into_iter().flatten() {
                     entries.extend(self.staged(path, entry.node())?.map(|node| entry.with(node.id)));
                 }

@@ -1,10 +1,8 @@
 //! Writes exported objects to the shadow: a few as loose files, and many as packs.
 
-use std::ffi::OsString;
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
-use std::time::SystemTime;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use bstr::ByteSlice;
 
@@ -13,10 +11,7 @@ use crate::error::{Context, Error, Result};
 use crate::git::format::{Id, Kind, Object, REPLACEMENTS, TreePath, pack};
 use crate::git::repo::{Found, command};
 use crate::git::state::Fact;
-use crate::state::create_private;
 
-/// The prefix of the names of those packs that can be made again from the real repository.
-pub(super) const DERIVED: &str = "pack-veilfs";
 /// Up to this many objects are written loose, since every pack slows every git command a little.
 const LOOSE: usize = 40;
 /// More objects than this are packed on several cores.
@@ -53,6 +48,13 @@ impl Batch {
     }
 }
 
+/// Makes a file of objects look old. `git gc` checks recent objects that nothing refers to against their ids, and would
+/// fail on a twin that is stored under the real id.
+fn backdate(file: &Path) -> Result<()> {
+    let long_ago = SystemTime::UNIX_EPOCH + Duration::from_secs(1);
+    File::open(file).and_then(|it| it.set_modified(long_ago)).context(|| "cannot date a file of objects")
+}
+
 impl Exporter<'_> {
     /// Writes the batch and the unwritten objects, then the files that make git use them, and last the id map. In this
     /// order, the id map never names an object that a crash kept from being written.
@@ -67,8 +69,12 @@ impl Exporter<'_> {
                 self.shadow.objects.unwritten.insert(id, object);
             }
             for (&id, object) in &self.shadow.objects.unwritten {
-                self.shadow.dir.put(pack::loose_path(id), &pack::loose(object))?;
-                self.progress.installed.iter_mut().for_each(|files| _ = files.insert(pack::loose_path(id).into()));
+                let file = self.shadow.dir.scratch_file(&pack::loose(object))?;
+                if object.kind != Kind::Blob && self.real.format.id_of(object.kind, &object.data) != id {
+                    backdate(&file)?;
+                }
+                self.shadow.dir.place(&file, pack::loose_path(id))?;
+                self.id_map.add(Fact::Loose(id));
             }
         } else {
             self.install_copies(&mut batch)?;
@@ -89,7 +95,11 @@ impl Exporter<'_> {
         }
         let pack = pack::pack(self.shadow.objects.format, &objects);
         let dir = &self.shadow.dir;
-        self.install_pack(pack.checksum, [dir.scratch_file(&pack.data)?, dir.scratch_file(&pack.index)?])
+        let files = [dir.scratch_file(&pack.data)?, dir.scratch_file(&pack.index)?];
+        if self.batch.purpose != Purpose::Carry {
+            backdate(&files[0])?;
+        }
+        self.install_pack(pack.checksum, files)
     }
 
     fn install_copies(&mut self, batch: &mut Batch) -> Result<()> {
@@ -115,11 +125,14 @@ impl Exporter<'_> {
     }
 
     fn install_pack(&mut self, checksum: Id, [data, index]: [PathBuf; 2]) -> Result<()> {
-        let name = format!("{}-{checksum}", if self.batch.purpose == Purpose::Carry { "pack" } else { DERIVED });
+        let name = format!("pack-{checksum}");
+        // This file makes `git gc` leave the pack alone. It also marks a pack that the real repository can give again.
+        if self.batch.purpose != Purpose::Carry {
+            self.shadow.dir.put(format!("objects/pack/{name}.keep"), b"")?;
+        }
         if self.batch.purpose == Purpose::Deepen {
             // Git searches the newest packs first, so old history is dated to be searched last.
-            let dated = File::open(&data).and_then(|it| it.set_modified(SystemTime::UNIX_EPOCH));
-            dated.context(|| "cannot date a pack")?;
+            backdate(&data)?;
         }
         self.shadow.dir.place(&data, format!("objects/pack/{name}.pack"))?;
         self.shadow.dir.place(&index, format!("objects/pack/{name}.idx"))?;
@@ -127,18 +140,20 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    /// Writes the replace refs, which tell git of the twins, and `shallow`, which tells it where the history ends.
+    /// Writes the replace refs, which lead git from a real id to its twin and from a cut twin to its graft, and
+    /// `shallow`, which tells git where the history ends.
     fn write_history_files(&mut self) -> Result<()> {
         let commits = self.id_map.commits.iter().map(|(id, commit)| (id, &commit.twin));
-        let twins = commits.chain(&self.id_map.tags).filter_map(|(id, twin)| Some((id, (*twin)?)));
-        let twins = twins.map(|(id, twin)| (format!("{REPLACEMENTS}{id}"), twin)).collect();
+        let twins = commits.chain(&self.id_map.tags).filter_map(|(&id, twin)| Some((id, (*twin)?)));
+        let grafts = self.id_map.grafts.iter().filter_map(|(&id, &graft)| Some((self.id_map.to_shadow(id)?, graft)));
+        let twins = twins.chain(grafts).map(|(id, twin)| (format!("{REPLACEMENTS}{id}"), twin)).collect();
         if self.shadow.dir.packed(REPLACEMENTS)? != twins {
             self.shadow.dir.edit_packed(|refs| {
                 refs.retain(|name, _| !name.starts_with(REPLACEMENTS));
                 refs.extend(twins);
             })?;
         }
-        let ends = self.id_map.boundary().flat_map(|(&id, commit)| [Some(id), commit.twin]).flatten();
+        let ends = self.id_map.boundary().map(|(&id, commit)| commit.twin.unwrap_or(id));
         let mut lines: Vec<String> = ends.map(|id| format!("{id}\n")).collect();
         lines.sort_unstable();
         let dir = &self.shadow.dir;
@@ -153,16 +168,10 @@ impl Exporter<'_> {
         // runs in a scratch repository that borrows the real objects.
         let git = self.shadow.dir.scratch_repository(self.real.format)?;
         // They are written loose, because git tries no delta between two objects that come from the same pack.
-        for (id, object) in made {
-            let file = git.git_dir.join(pack::loose_path(*id));
-            create_private(file.parent().unwrap_or(&file))?;
-            fs::write(file, pack::loose(object)).context(|| "cannot write an object")?;
-        }
-        let objects = self.real.common.join("objects").into_os_string().into_vec();
-        let objects = [b"\"", &objects.replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat();
+        git.write_loose(made.iter().map(|(id, object)| (id, object)))?;
         let mut write =
             git.command(["pack-objects", "-q", "--delta-base-offset", "--threads=1", "--compression=1", window]);
-        write.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", OsString::from_vec(objects));
+        write.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", command::quoted(&self.real.common.join("objects")));
         let lines = copies.iter().map(|(id, path)| format!("{id} {path}\n"));
         let input: String = lines.chain(made.iter().map(|(id, _)| format!("{id}\n"))).collect();
         let checksum = command::run(write.env("GIT_CONFIG_GLOBAL", "/dev/null").arg("new"), input.as_bytes())?;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::Exporter;
 use crate::error::Result;
 use crate::git::format::Placed;
-use crate::git::repo::{Config, Found};
+use crate::git::repo::Found;
 use crate::git::state::Fact;
 use crate::secret::Secret;
 
@@ -13,6 +13,8 @@ impl Exporter<'_> {
     /// Reads the id map's new lines, and tells the masker what earlier and other sessions found in the history.
     pub fn catch_up(&mut self) -> Result<()> {
         let news = self.id_map.refresh()?;
+        let withheld = news.iter().filter_map(|fact| if let Fact::Withheld(path) = fact { Some(path) } else { None });
+        self.masking.withheld.write().extend(withheld.cloned());
         let sources = news.iter().filter_map(|fact| match fact {
             Fact::Source(path, id) if !self.masking.shows(path) => Some((path.clone(), *id)),
             _ => None,
@@ -27,7 +29,7 @@ impl Exporter<'_> {
                 Fact::Unmasked(path, id) => (path, self.masking.recall(id)?),
                 _ => continue,
             };
-            self.masking.masker.allow_from_history(path.as_path(), &content);
+            self.masking.allow(&path, &content);
         }
         Ok(())
     }
@@ -42,7 +44,7 @@ impl Exporter<'_> {
         self.real.objects.stream(blobs, |(path, id), found| {
             let Found::Object(blob) = found else { return Ok(()) };
             let before = values.len();
-            let found = engine.strong_values(path.as_path(), &blob.data);
+            let found = engine.strong_values(&self.masking.in_project(path), &blob.data);
             values.extend(found.into_iter().map(|value| (blake3::hash(value.expose()), value)));
             if values.len() > before {
                 self.id_map.add(Fact::Source(path.clone(), *id));
@@ -54,8 +56,8 @@ impl Exporter<'_> {
     }
 
     /// Makes the credentials in remotes' URLs known values.
-    pub fn learn_credentials(&self, config: &Config) {
-        let urls = config.0.iter().filter(|(key, _)| key.starts_with("remote.") && key.ends_with("url"));
+    pub fn learn_credentials(&self) {
+        let urls = self.real.config.0.iter().filter(|(key, _)| key.starts_with("remote.") && key.ends_with("url"));
         let secrets = urls.filter_map(|(_, url)| without_credentials(url).1).filter_map(|it| it.rsplit(':').next());
         self.masking.masker.known.learn(secrets.map(Secret::new).collect());
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::Exporter;
 use crate::error::Result;
-use crate::git::format::{BRANCHES, HEAD, Id, Refs, Target, refs};
+use crate::git::format::{BRANCHES, HEAD, Id, Refs, TAGS, Target, refs};
 use crate::git::pace::Audience;
 use crate::git::repo::ShadowRefs;
 
@@ -17,13 +17,12 @@ use crate::git::repo::ShadowRefs;
 const AHEAD: &str = "refs/remotes/veilfs/";
 /// Commits of the agent's that never landed are kept here when their branch is moved away from them.
 const SET_ASIDE: &str = "refs/veilfs/set-aside/";
-const TAGS: &str = "refs/tags/";
 /// How many remote-tracking branches one step takes in.
 const REMOTE_TIPS: usize = 10;
 
 impl Exporter<'_> {
     /// Returns the commits that real branches point at and that the shadow lacks.
-    fn missing_tips(&self) -> impl Iterator<Item = (&String, Id)> {
+    pub fn missing_tips(&self) -> impl Iterator<Item = (&String, Id)> {
         let tips = self.real.refs.iter().filter_map(|(name, target)| Some((name, target.id()?)));
         tips.filter(|(name, id)| {
             !name.starts_with(TAGS) && !self.id_map.commits.contains_key(id) && !self.progress.no_commits.contains(id)
@@ -51,6 +50,10 @@ impl Exporter<'_> {
 
     /// Brings the shadow's refs and index up to date. `current` holds the shadow's refs as this step found them.
     pub fn export_refs(&mut self, ShadowRefs { refs: current, is_busy }: &ShadowRefs) -> Result<()> {
+        // The user's git may have fetched what a partial clone lacked.
+        if self.progress.refs_then != self.real.refs {
+            (self.progress.no_commits, self.progress.refs_then) = (Default::default(), self.real.refs.clone());
+        }
         let wanted = self.export_targets()?;
         self.export_one_way_refs(current, &wanted)?;
         if *is_busy || !self.move_branches(current, &wanted)? {
@@ -79,7 +82,7 @@ impl Exporter<'_> {
         }
         for name in new.into_iter().chain(old) {
             let moved = match (current.get(name), wanted.get(name)) {
-                (Some(old), Some(new)) if !is_quiet && self.id_map.real_target(old) == *new => false,
+                (Some(old), Some(new)) if !is_quiet && self.is_same_commit(old, Some(new)) => false,
                 (Some(old), new) => self.move_shadow(name, old, new)?,
                 (None, Some(symbolic @ Target::Ref(_))) => self.shadow.dir.set_ref(name, symbolic).is_ok(),
                 (None, _) => true,
@@ -93,6 +96,8 @@ impl Exporter<'_> {
         }
         for name in moves.iter().map(String::as_str).chain([HEAD]).collect::<BTreeSet<_>>() {
             let (old, new) = (refs::resolve(current, name), refs::resolve(&after, name));
+            // A branch that may be deleted without review needs a reflog, whose removal shows that git deleted it.
+            let old = old.or(self.ledger.created.contains(name).then(|| self.real.format.null()));
             if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
                 self.shadow.dir.log_move(name, old, new)?;
             }
@@ -100,7 +105,7 @@ impl Exporter<'_> {
         Ok(true)
     }
 
-    /// Exports what the real refs point at, and returns the refs that the shadow may have. A ref is left out if its
+    /// Exports what the real refs point at, and returns the refs that the shadow may have, with its ids. A ref is left out if its
     /// target is not in the shadow, or if its name holds a secret.
     fn export_targets(&mut self) -> Result<Refs> {
         let (tips, mut wanted) = (self.next_tips(), self.real.refs.clone());
@@ -122,7 +127,7 @@ impl Exporter<'_> {
         left_out.iter().for_each(|name| drop(wanted.remove(name)));
         let direct: BTreeSet<String> = wanted.keys().cloned().collect();
         wanted.retain(|name, target| !matches!(target, Target::Ref(to) if name != HEAD && !direct.contains(to)));
-        Ok(wanted)
+        Ok(wanted.into_iter().map(|(name, target)| (name, self.id_map.shadow_target(&target))).collect())
     }
 
     /// Copies the remote-tracking branches and tags that have changed. They never cross in the other direction.
@@ -130,12 +135,13 @@ impl Exporter<'_> {
         let mut wanted = wanted.clone();
         let unlanded = current.iter().filter(|(name, target)| !self.ledger.is_agreed(name, Some(target), self.id_map));
         for (name, _) in unlanded.filter(|(name, _)| name.starts_with(BRANCHES)) {
-            let ahead = wanted.get(name).filter(|&real| Some(real) != self.ledger.refs.get(name)).cloned();
+            let ahead = wanted.get(name).filter(|_| self.real.refs.get(name) != self.ledger.refs.get(name)).cloned();
             refs::set(&mut wanted, &format!("{AHEAD}{}", refs::short(name)), ahead);
         }
         let names: BTreeSet<String> = wanted.keys().chain(self.ledger.refs.keys()).cloned().collect();
         let copies = names.iter().filter(|name| *name != HEAD && !name.starts_with(BRANCHES));
-        let changed = copies.filter(|name| wanted.get(*name) != self.ledger.refs.get(*name));
+        let agreed = |name: &String| self.ledger.refs.get(name).map(|real| self.id_map.shadow_target(real));
+        let changed = copies.filter(|name| wanted.get(*name) != agreed(name).as_ref());
         let changed: Vec<_> = changed.map(|name| (name.as_str(), wanted.get(name))).collect();
         self.shadow.dir.overwrite(&changed)?;
         changed.into_iter().for_each(|(name, target)| self.agree(name, target));
@@ -157,8 +163,8 @@ impl Exporter<'_> {
             }
             let may_move = if !self.ledger.is_agreed(&name, old, self.id_map) {
                 false
-            } else if old.is_some_and(|old| Some(&self.id_map.real_target(old)) == new) {
-                // The ref would only go from the agent's id for a commit to the real id. That can wait, and it would
+            } else if old.is_some_and(|old| self.is_same_commit(old, new)) {
+                // The ref would only go from the agent's id for a commit to the exported one. That can wait, and it would
                 // confuse a git command that is under way.
                 !added.iter().any(|tree| self.shadow.dir.is_busy(tree)) && self.pace.agent_is_quiet()
             } else {
@@ -173,16 +179,25 @@ impl Exporter<'_> {
     }
 
     fn move_shadow(&mut self, name: &str, old: &Target, new: Option<&Target>) -> Result<bool> {
-        let is_left = Some(&self.id_map.real_target(old)) != new;
+        let is_left = !self.is_same_commit(old, new);
         if let Some(id) = old.id().filter(|&id| is_left && !self.id_map.has_landed(id)) {
             self.shadow.dir.set_ref(&format!("{SET_ASIDE}{}", id.short()), old)?;
         }
         self.shadow.dir.swap(name, old, new)
     }
 
-    /// Records that both repositories now have `name` at `target`.
+    fn is_same_commit(&self, old: &Target, new: Option<&Target>) -> bool {
+        new.is_some_and(|new| self.id_map.real_target(old) == self.id_map.real_target(new))
+    }
+
+    /// Records that the shadow now has `name` at `target`, which stands for what the real ref points at.
     fn agree(&mut self, name: &str, target: Option<&Target>) {
-        refs::set(&mut self.ledger.refs, name, target.cloned());
+        let tag = self.real.refs.get(name).filter(|_| name.starts_with(TAGS)).cloned();
+        refs::set(
+            &mut self.ledger.refs,
+            name,
+            target.map(|target| tag.unwrap_or_else(|| self.id_map.real_target(target))),
+        );
         self.ledger.yielded.remove(name);
         if target.is_none() {
             self.ledger.created.remove(name);

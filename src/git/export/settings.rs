@@ -3,81 +3,129 @@
 //! The agent's git needs these to judge the work tree as the user's git does.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 
-use super::{Exporter, learn::without_credentials};
-use crate::error::{Context, Result};
-use crate::git::format::{Format, HEAD};
-use crate::git::repo::Config;
-
-/// The file with the copied settings. The shadow's `config`, which the agent may edit, includes it. Its presence also
-/// marks a directory as a shadow.
-const COPIED_CONFIG: &str = "veilfs/config";
+use super::{Exporter, LAYOUT, learn::without_credentials};
+use crate::error::{Error, Result};
+use crate::git::format::{BRANCHES, HEAD, TreePath};
+use crate::git::repo::{COPIED_CONFIG, Config};
+use crate::text::shown;
 
 /// The keys that are copied, where `*` stands for any subsection. None of them names a command or holds a credential.
 const COPIED_KEYS: &str = include_str!("template/copied-keys");
 
-/// The shadow's own settings. They turn off repacking, which would fail on a twin because it does not match its real
-/// id, and pruning, which would remove objects that the id map relies on.
-const OWN_CONFIG: &str = include_str!("template/config");
-
-/// This hook refuses a push from a shadow with twins, which would publish commits without their protected files.
-const PRE_PUSH: &str = include_str!("template/pre-push.sh");
-
-/// Makes a repository with no commit at `dir`.
-fn skeleton(dir: &Path, format: Format, head: &str) -> Result<()> {
-    let subdirs = ["hooks", "info", "objects/info", "objects/pack", "refs/heads", "refs/tags", "veilfs"];
-    let config = format.config() + OWN_CONFIG;
-    let files = [("HEAD", head), ("config", &config), (COPIED_CONFIG, ""), ("hooks/pre-push", PRE_PUSH)];
-    (subdirs.iter().try_for_each(|sub| fs::create_dir_all(dir.join(sub))))
-        .and_then(|()| files.iter().try_for_each(|(name, text)| fs::write(dir.join(name), text)))
-        .and_then(|()| fs::set_permissions(dir.join("hooks/pre-push"), fs::Permissions::from_mode(0o755)))
-        .context(|| "cannot create the shadow")
-}
+/// The scripts through which the agent's git reaches the remotes, and the settings that make it use them.
+const SCRIPTS: [(&str, &str); 3] = [
+    ("veilfs/ask", include_str!("template/ask.sh")),
+    ("veilfs/remote", include_str!("template/remote.sh")),
+    ("veilfs/lfs", include_str!("template/lfs.sh")),
+];
+const REMOTE_CONFIG: &str = include_str!("template/remote-config");
+const LFS_CONFIG: &str = include_str!("template/lfs-config");
 
 impl Exporter<'_> {
-    /// Whether the shadow exists, was made for this repository's hash function, and can still be read.
+    /// Whether the shadow exists, was made for this repository's hash function, and shows no sign of damage.
     pub fn shadow_is_sound(&self) -> bool {
-        let dir = &self.shadow.dir;
-        let is_readable = dir.has(COPIED_CONFIG) && dir.branches().is_ok() && dir.list("objects/pack").is_ok();
-        is_readable && self.ledger.id_len == self.real.format.id_len()
+        let (dir, is_old) = (&self.shadow.dir, self.ledger.layout != LAYOUT);
+        let Ok(branches) = dir.branches() else { return false };
+        // Git removes a branch's reflog along with the branch, so a reflog on its own means that something else did it.
+        let mut agreed = self.ledger.refs.keys().filter(|name| name.starts_with(BRANCHES));
+        let has_lost_branch = agreed.any(|name| !branches.contains_key(name) && dir.has_file(format!("logs/{name}")));
+        let is_whole = dir.has(COPIED_CONFIG) && dir.list("objects/pack").is_ok() && (is_old || dir.has_all_parts());
+        is_whole && !has_lost_branch && self.id_map.is_stored() && self.ledger.id_len == self.real.format.id_len()
     }
 
-    /// Puts an empty shadow in place of whatever is there.
+    /// Puts an empty shadow in place of whatever is there, and tells the user where that has gone.
     pub fn create_shadow(&mut self) -> Result<()> {
-        self.shadow.dir.set_aside(&self.record_dir.attic)?;
+        let (dir, head) = (&self.shadow.dir, self.real.refs[HEAD].clone());
+        let (old, is_news) = (dir.resting_place(&self.record_dir.attic)?, dir.has("") && !dir.is_boundary());
+        dir.replace_whole(&dir.skeleton(self.real.format, &head.text())?, &old)?;
+        if is_news {
+            tracing::warn!(
+                "{}: the view's .git was damaged, or was not this repository's shadow, so there is a new one. What had not \
+                 landed is in {}, and `git fetch` can take a branch from there",
+                self.masking.label(),
+                shown(&old)
+            );
+        }
         self.record_dir.forget_seen_index();
-        let (new, head) = (self.shadow.dir.scratch_path()?, self.real.refs[HEAD].clone());
-        skeleton(&new, self.real.format, &head.text())?;
-        self.shadow.dir.place(&new, "")?;
         self.ledger.refs.insert(HEAD.into(), head);
-        (self.ledger.id_len, self.progress.index_stamp) = (self.real.format.id_len(), None);
+        (self.ledger.id_len, self.ledger.layout) = (self.real.format.id_len(), LAYOUT);
+        (self.progress.index_stamp, self.progress.settings) = (None, 0);
         Ok(())
     }
 
-    /// Brings the shadow's copies of the user's settings, ignore rules and attributes up to date.
-    pub fn export_settings(&self, config: &Config) -> Result<()> {
-        let mut exclude = self.masking.policy.paths.emptied_patterns().join("\n").into_bytes();
+    /// Refuses a repository in which the agent's git would write false files or false commits, and warns of what will
+    /// differ from a commit of the user's.
+    pub fn check_supported(&self) -> Result<()> {
+        let (config, label) = (&self.real.config, self.masking.label());
+        for name in config.filters().into_iter().filter(|name| *name != "lfs") {
+            if self.real.tracked(&format!(",attr:filter={name}"))?.iter().any(|path| self.masking.shows(path)) {
+                let message =
+                    format!("it stores files through the {} filter, which cannot run in the view", shown(name));
+                return Err(Error::failure(message));
+            }
+        }
+        if config.is_on("commit.gpgsign") && !self.masking.policy.git.sign {
+            tracing::warn!(
+                "{label}: commit.gpgsign is set, but the agent's commits will not be signed; `sign = true` under [git] in \
+                 veilfs.toml signs them with your key as they land"
+            );
+        }
+        if !self.real.prefix.is_top() && !self.users_hooks().names.is_empty() {
+            tracing::warn!("{label}: your hooks will not run on the agent's commits, as the project is a subdirectory");
+        }
+        Ok(())
+    }
+
+    /// Brings the shadow's copies of the user's settings, ignore rules, attributes and hooks up to date. `boundaries`
+    /// are the repositories below this one that have no shadow, which `git add -A` would stumble over.
+    pub fn export_settings(&mut self, boundaries: &[TreePath]) -> Result<()> {
+        let (config, is_nested) = (&*self.real.config, !self.masking.place.as_os_str().is_empty());
+        let place = self.masking.place.to_string_lossy();
+        let emptied = self.masking.policy.paths.emptied_patterns();
+        let emptied = emptied.iter().filter_map(|line| rerooted(line.as_bytes(), if is_nested { &place } else { "" }));
+        let mut exclude = bstr::concat(emptied);
+        exclude.extend(self.masking.withheld.read().iter().chain(boundaries).flat_map(TreePath::pattern));
         exclude.extend(self.rules(config, "core.excludesfile", ["ignore", "info/exclude", ".gitignore"]));
         let attributes = self.rules(config, "core.attributesfile", ["attributes", "info/attributes", ".gitattributes"]);
-        // The rules go in a file of their own, since in `info/attributes` they would override the project's.
-        let attributes_file = "[core]\n\tattributesFile = .git/veilfs/attributes\n";
-        let copied = copied(config) + if attributes.trim().is_empty() { "" } else { attributes_file };
-        let files =
-            [(COPIED_CONFIG, copied.into_bytes()), ("veilfs/exclude", exclude), ("veilfs/attributes", attributes)];
-        let [config, exclude, attributes] = files.map(|(path, text)| (path, self.masking.mask_text(&text)));
+        // The patterns of a sparse checkout do not fit a project that is a subdirectory. Its index says what is absent.
+        let is_sparse = config.is_on("core.sparsecheckout") && self.real.prefix.is_top();
+        let own = [
+            (true, REMOTE_CONFIG),
+            (config.has_lfs(), LFS_CONFIG),
+            (is_sparse, "[core]\n\tsparseCheckout = true\n"),
+            (config.is_on("commit.gpgsign"), "[commit]\n\tgpgSign = false\n"),
+            // The rules go in a file of their own, since in `info/attributes` they would override the project's.
+            (!attributes.trim().is_empty(), "[core]\n\tattributesFile = .git/veilfs/attributes\n"),
+        ];
+        let copied = own.iter().filter(|(applies, _)| *applies).fold(copied(config), |all, (_, text)| all + text);
+        let mut files =
+            vec![("veilfs/exclude", exclude), (COPIED_CONFIG, copied.into_bytes()), ("veilfs/attributes", attributes)];
+        let patterns = is_sparse.then(|| fs::read(self.real.git.git_dir.join("info/sparse-checkout")).ok()).flatten();
+        files.extend(patterns.map(|patterns| ("info/sparse-checkout", patterns)));
+        let hooks = self.users_hooks();
 
+        // Nothing is written unless it has changed, so that a step does not get in the way of `rm -r .git`.
+        let state = format!("{files:?} {hooks:?} {}", self.masking.masker.fingerprint());
+        let hash = xxhash_rust::xxh3::xxh3_64(state.as_bytes());
+        if hash == self.progress.settings {
+            return Ok(());
+        }
+        files.iter_mut().for_each(|(_, text)| *text = self.masking.mask_text(text));
         // The agent and its tools add lines of their own to `info/exclude`, which stay.
-        let before = self.shadow.dir.read(exclude.0).ok().flatten().unwrap_or_default();
-        let mut merged = exclude.1.clone();
-        let current = self.shadow.dir.read("info/exclude").ok().flatten().unwrap_or_default();
-        let is_new = |line: &&[u8]| !before.lines().chain(exclude.1.lines()).any(|old| old == line.trim_end());
-        merged.extend(current.lines_with_terminator().filter(is_new).flatten());
-        self.shadow.dir.ensure("info/exclude", &merged)?;
-        [config, exclude, attributes].iter().try_for_each(|(path, text)| self.shadow.dir.ensure(path, text))
+        let (dir, (record, exclude)) = (&self.shadow.dir, &files[0]);
+        let [before, current] = [record, "info/exclude"].map(|path| dir.read(path).ok().flatten().unwrap_or_default());
+        let is_new = |line: &&[u8]| !before.lines().chain(exclude.lines()).any(|old| old == line.trim_end());
+        let own_lines = bstr::concat(current.lines_with_terminator().filter(is_new));
+        dir.ensure("info/exclude", &[&exclude[..], &own_lines].concat())?;
+        SCRIPTS.iter().try_for_each(|(path, text)| dir.ensure(path, text.as_bytes()))?;
+        files.iter().try_for_each(|(path, text)| dir.ensure(path, text))?;
+        self.export_hooks(&hooks)?;
+        self.progress.settings = hash;
+        Ok(())
     }
 
     /// Collects the ignore or attribute rules that apply to the project from outside it, weakest first.
@@ -92,8 +140,8 @@ impl Exporter<'_> {
         let mut files = vec![(global, top.as_path()), (self.real.common.join(info), top)];
         let above: Vec<&Path> = root.ancestors().skip(1).filter(|dir| dir.starts_with(top)).collect();
         files.extend(above.into_iter().rev().map(|dir| (dir.join(in_tree), dir)));
-        // Files in the project are skipped, because the agent could replace one with a symlink to any other file.
-        let is_agents = |file: &Path| file.strip_prefix(root).is_ok_and(|inside| !inside.starts_with(".git"));
+        // Files that the agent can write are skipped, because it could replace one with a symlink to any other file.
+        let is_agents = |file: &Path| self.real.git.program.is_exposed(file);
         let mut rules = b"\n".to_vec();
         for (file, dir) in files.iter().filter(|(file, _)| file.is_absolute() && !is_agents(file) && file.is_file()) {
             let below = root.strip_prefix(dir).unwrap_or(Path::new("")).to_string_lossy();
@@ -138,6 +186,9 @@ fn copied(config: &Config) -> String {
         };
         if COPIED_KEYS.lines().any(|copied| copied == pattern) {
             text += &format!("[{heading}]\n\t{name} = {}\n", quoted(&without_credentials(value).0));
+        }
+        if pattern == "remote.*.url" {
+            text += "\tvcs = veilfs\n";
         }
     }
     text

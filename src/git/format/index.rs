@@ -14,7 +14,8 @@ use super::tree::Node;
 
 /// The flag bits that are kept: the conflict stage, assume-unchanged, intent-to-add and skip-worktree. They are at the
 /// positions that `git ls-files --debug` prints.
-const FLAGS: u32 = 0x3000 | 0x8000 | 1 << 29 | 1 << 30;
+const FLAGS: u32 = 0x3000 | 0x8000 | 1 << 29 | SKIP_WORKTREE;
+const SKIP_WORKTREE: u32 = 1 << 30;
 const EXTENDED: u32 = 0x4000;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -35,6 +36,11 @@ impl IndexEntry {
 
     pub fn with(&self, id: Id) -> Self {
         Self { id, ..*self }
+    }
+
+    /// Whether git expects no file for this entry, as it does outside a sparse checkout.
+    pub fn is_skipped(&self) -> bool {
+        self.flags & SKIP_WORKTREE != 0
     }
 
     pub fn node(&self) -> Node {

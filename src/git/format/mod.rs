@@ -3,6 +3,7 @@
 //! This folder only turns bytes into values and values into bytes. It keeps no state and opens no file.
 
 pub mod index;
+mod lfs;
 mod object;
 pub mod pack;
 mod path;
@@ -10,7 +11,8 @@ pub mod refs;
 mod tree;
 
 pub use index::{Index, IndexEntry};
+pub use lfs::Pointer;
 pub use object::{Commit, Format, Id, Kind, MAX_OBJECT, Object, ShadowId, id_line};
 pub use path::TreePath;
-pub use refs::{BRANCHES, HEAD, OPERATIONS, REPLACEMENTS, Refs, Target};
+pub use refs::{BRANCHES, HEAD, OPERATIONS, REPLACEMENTS, Refs, TAGS, Target};
 pub use tree::{Change, Changes, DIRECTORY, Edits, Node, Placed, SUBMODULE, SYMLINK, Tree, parse_tree, tree_bytes};

@@ -11,6 +11,8 @@ use crate::error::{Error, Result};
 /// The largest object that is read into memory.
 pub const MAX_OBJECT: u64 = 256 << 20;
 
+const OWN_HEADER: &str = "veilfs-twin-of ";
+
 /// A repository's hash function.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -167,25 +169,45 @@ impl Commit {
         Self { tree, parents, rest: if same { self.rest.clone() } else { self.unsigned() } }
     }
 
-    /// Returns `rest` without the signature headers.
+    /// Adds a header that names the real commit, so that this twin's id differs from that of any other commit.
+    pub fn distinguish(&mut self, real: Id) {
+        let end = self.rest.find("\n\n").map_or(self.rest.len(), |at| at + 1);
+        self.rest.splice(end..end, format!("{OWN_HEADER}{real}\n").bytes());
+    }
+
+    /// Returns `rest` without the signature headers, and without the one that `distinguish` adds.
     pub fn unsigned(&self) -> Vec<u8> {
         let (headers, message) = self.rest.split_at(self.rest.find("\n\n").map_or(self.rest.len(), |at| at + 1));
         let mut signature = false;
         let kept = headers.lines_with_terminator().filter(|line| {
             signature = line.starts_with(b"gpgsig") || signature && line.starts_with(b" ");
-            !signature
+            !signature && !line.starts_with(OWN_HEADER.as_bytes())
         });
         bstr::concat(kept.chain([message]))
     }
 
+    /// Returns the value of the header `name`, such as `author`.
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        let mut headers = self.rest.lines().take_while(|line| !line.is_empty());
+        headers.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b" "))
+    }
+
     /// Returns the committer's time in seconds.
     pub fn time(&self) -> i64 {
-        let committer = self.rest.lines().find(|line| line.starts_with(b"committer "));
-        committer.and_then(|line| line.rsplit_str(" ").nth(1)?.to_str().ok()?.parse().ok()).unwrap_or(0)
+        self.header("committer").and_then(|line| line.rsplit_str(" ").nth(1)?.to_str().ok()?.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn message(&self) -> &[u8] {
+        self.rest.split_once_str("\n\n").map_or(&[], |(_, message)| message)
     }
 
     pub fn subject(&self) -> &[u8] {
-        self.rest.split_once_str("\n\n").and_then(|(_, message)| message.lines().next()).unwrap_or_default()
+        self.message().lines().next().unwrap_or_default()
+    }
+
+    /// Returns a hash of the author, the author's time and the subject, which a cherry-pick or rebase keeps.
+    pub fn authorship(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(&[self.header("author").unwrap_or_default(), self.subject()].concat())
     }
 }
 

@@ -33,6 +33,10 @@ impl TreePath {
         Path::new(OsStr::from_bytes(&self.0))
     }
 
+    pub fn of(path: &Path) -> Self {
+        Self::new(path.as_os_str().as_bytes())
+    }
+
     pub fn is_top(&self) -> bool {
         self.0.is_empty()
     }
@@ -48,6 +52,16 @@ impl TreePath {
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
         self.0.split(|&byte| byte == b'/')
+    }
+
+    /// Returns a line for an ignore file that matches this path. A line break in the path matches any character.
+    pub fn pattern(&self) -> Vec<u8> {
+        let escaped = self.0.iter().flat_map(|&byte| match byte {
+            b'\n' | b'\r' => vec![b'?'],
+            b'\\' | b'*' | b'?' | b'[' | b' ' => vec![b'\\', byte],
+            _ => vec![byte],
+        });
+        [b'/'].into_iter().chain(escaped).chain([b'\n']).collect()
     }
 
     /// Whether a checkout of this path stays in the work tree and out of any repository.

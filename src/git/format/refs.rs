@@ -9,6 +9,7 @@ use super::object::Id;
 
 pub const HEAD: &str = "HEAD";
 pub const BRANCHES: &str = "refs/heads/";
+pub const TAGS: &str = "refs/tags/";
 pub const REPLACEMENTS: &str = "refs/replace/";
 
 /// The files that git leaves while an operation waits to be continued, each with the name of that operation.

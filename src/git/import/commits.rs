@@ -6,20 +6,10 @@
 use rustc_hash::FxHashMap;
 
 use super::restore::{Incoming, Origins};
-use super::{Importer, objection::Objection};
+use super::{Importer, Rebuilt, objection::Objection};
 use crate::error::{Context, Error, Result};
-use crate::git::format::{Change, Changes, Edits, Id, Kind, Node, SYMLINK, ShadowId, TreePath, pack};
-use crate::git::state::Fact;
+use crate::git::format::{Change, Changes, Commit, Edits, Id, Kind, Node, SUBMODULE, SYMLINK, ShadowId, TreePath};
 use crate::policy::paths::Cover;
-
-/// The real commits for a line of the agent's commits. Their objects are still unwritten.
-pub struct Rebuilt {
-    pub tip: Id,
-    /// The commits of the real repository that the new ones are based on.
-    pub bases: Vec<Id>,
-    /// What the id map must record if the commits land.
-    pub facts: Vec<Fact>,
-}
 
 /// A parent commit, by its id in each repository.
 #[derive(Clone, Copy)]
@@ -59,41 +49,32 @@ impl Importer<'_> {
             let replaced = replaces.filter(|_| id == tip).map(|real| Parent { shadow: ShadowId(real), real });
             let first = parents.first().copied();
             parents.extend(replaced);
-            let tree = self.tree(commit.tree, first, &parents[usize::from(first.is_some())..]);
-            // The check comes after each commit, because a later merge would write this one to the real repository.
-            let tree = self.objections.check().and(tree).context(|| format!("commit {}", id.short()))?;
-            let real = self.real.objects.put(Kind::Commit, commit.moved(tree, real_parents).bytes());
-            self.facts.push(Fact::Landed(real, ShadowId(id)));
+            self.objections.commit = Some(id);
+            let tree = self.tree(&commit, first, &parents[usize::from(first.is_some())..]);
+            self.objections.commit = None;
+            let made = commit.moved(tree.context(|| format!("commit {}", id.short()))?, real_parents);
+            let real = self.real.objects.put(Kind::Commit, made.bytes());
+            self.made.commits.push((real, made, ShadowId(id)));
             real_of.insert(id, real);
         }
-        Ok(Rebuilt { tip: real_of[&tip], bases, facts: self.facts })
-    }
-
-    /// Writes the unwritten real objects to the real repository.
-    pub fn write_objects(&mut self) -> Result<()> {
-        let mut new = std::mem::take(&mut self.real.objects.unwritten);
-        new.retain(|&id, _| !self.real.objects.has(id).unwrap_or(false));
-        if new.is_empty() {
-            return Ok(());
-        }
-        // Only new commits count as the agent's own, so that it cannot claim one of the user's by recreating it.
-        new.iter().filter(|(_, it)| it.kind == Kind::Commit).for_each(|(&id, _)| self.id_map.add(Fact::Own(id)));
-        self.id_map.flush()?;
-        self.real.unpack(&pack::pack(self.real.format, &new).data)
+        Ok(Rebuilt { tip: real_of[&tip], bases, made: self.made })
     }
 
     /// Returns what the real commit `theirs` has changed since its history parted from that of `ours`.
     pub fn changed_since_fork(&mut self, ours: Option<Id>, theirs: Id) -> Result<Changes> {
-        self.write_objects()?;
-        let base = ours.map_or(Ok(None), |ours| self.real.merge_base(ours, theirs))?;
+        // The new commits may yet be held, so git is shown them in a scratch repository.
+        let scratch = self.shadow.dir.scratch_repository(self.real.format)?;
+        scratch.write_loose(self.real.objects.unwritten.iter().filter(|(_, object)| object.kind == Kind::Commit))?;
+        let base =
+            ours.map_or(Ok(None), |ours| self.real.merge_base(ours, theirs, &scratch.git_dir.join("objects")))?;
         let (base, theirs) = (self.real.tree_of(base)?, self.real.tree_of(Some(theirs))?);
         self.real.objects.diff(base, theirs)
     }
 
-    /// Returns the real tree for a commit of the agent's that has `tree` and the parents `first` and `others`.
-    fn tree(&mut self, tree: Id, first: Option<Parent>, others: &[Parent]) -> Result<Id> {
+    /// Returns the real tree for a commit of the agent's that has the parents `first` and `others`.
+    fn tree(&mut self, commit: &Commit, first: Option<Parent>, others: &[Parent]) -> Result<Id> {
         let seen = self.shadow.tree_of(first.map(|parent| parent.shadow.0), self.id_map)?;
-        let mut changes = self.shadow.objects.diff(seen, tree)?;
+        let mut changes = self.shadow.objects.diff(seen, commit.tree)?;
         let top = self.real.tree_of(first.map(|parent| parent.real))?;
         let ours = self.real.project_tree(top)?;
         let mut merged = Merged::default();
@@ -112,6 +93,10 @@ impl Importer<'_> {
             return Ok(top);
         }
 
+        if commit.parents.len() == 1 {
+            self.repeat_unseen(commit, top, &mut edits)?;
+            self.move_unseen(&changes, commit.tree, ours, &mut edits)?;
+        }
         let mut renamed = Vec::new();
         for (path, change) in changes.iter().filter(|(_, change)| change.new.is_none()) {
             let real = self.real.objects.leaf(ours, path)?.filter(|node| node.is_blob());
@@ -141,7 +126,7 @@ impl Importer<'_> {
             if ours == change.new {
                 continue;
             }
-            let path = self.real.prefix.below(&full).map(TreePath::new);
+            let path = self.real.inside(&full);
             if let Some(path) = path.filter(|path| self.masking.shows(path)) {
                 let shown = self.shadow.objects.leaf(seen, &path)?;
                 if shown.is_some() == change.new.is_some() {
@@ -168,7 +153,7 @@ impl Importer<'_> {
             None if new.is_none() && !self.masking.shows(path) => return Ok(origins.ours),
             _ => {}
         }
-        let verdict = self.masking.masker.protected.verdict(path.as_path(), false);
+        let verdict = self.masking.verdict(path, false);
         let is_empty = new.is_some_and(|node| node.id == self.real.objects.format.id_of(Kind::Blob, b""));
         if verdict.cover == Cover::Emptied && is_empty {
             // The view shows an emptied file as empty, so committing it that way is not a change.
@@ -179,6 +164,7 @@ impl Importer<'_> {
         }
         let content = new.filter(|node| node.is_blob()).map(|node| self.restore(path, node.id, origins)).transpose()?;
         let id = content.clone().map(|content| self.real.objects.put(Kind::Blob, content));
+        let id = id.or_else(|| new.filter(|node| node.mode == SUBMODULE).map(|node| self.submodule(path, node.id)));
         let node = new.map(|node| Node { id: id.unwrap_or(node.id), ..node });
         // The agent may commit a read-only file as it is on disk, because that change is the user's own.
         let as_on_disk = || new.is_none_or(Node::is_blob) && self.real.work_file(path).is_ok_and(|it| it == content);
@@ -189,12 +175,22 @@ impl Importer<'_> {
         Ok(node)
     }
 
+    /// Returns the real commit for the commit `id` that the agent has given the submodule at `path`.
+    fn submodule(&mut self, path: &TreePath, id: Id) -> Id {
+        let named = self.id_map.submodules.iter().find(|((at, _), shown)| at == path && **shown == id);
+        let nested = self.submodules.id_map(path);
+        let real = named.map(|((_, real), _)| *real).or_else(|| nested.to_real(id).filter(|_| nested.has_landed(id)));
+        real.unwrap_or_else(|| {
+            self.objections.raise(Objection::UnknownSubmodule(path.clone()));
+            id
+        })
+    }
+
     /// Returns the protected path that a checkout of `node` at `path` would write or replace, if there is one.
     fn protected(&self, path: &TreePath, node: Node) -> Option<TreePath> {
-        let masker = &self.masking.masker;
         let on_disk = |path: &TreePath| self.real.project_root.join(path.as_path()).symlink_metadata().ok();
         let guarded = |path: &TreePath, is_dir| {
-            let verdict = masker.protected.verdict(path.as_path(), is_dir);
+            let verdict = self.masking.verdict(path, is_dir);
             verdict.cover != Cover::Visible || verdict.read_only.is_some()
         };
         let mut above = TreePath::default();

@@ -1,14 +1,14 @@
 //! Puts the real values back into a blob of the agent's, and checks that they belong there.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 
 use super::{Importer, objection::Objection};
 use crate::detect;
-use crate::error::Result;
-use crate::git::format::{Id, Kind, Node, ShadowId, TreePath};
-use crate::git::state::Fact;
+use crate::error::{Error, Result};
+use crate::git::format::{Id, Kind, Node, Pointer, ShadowId, TreePath};
+use crate::git::state::Large;
 use crate::mask::Restored;
 
 /// How another parent of a merge has changed one path, as real entries.
@@ -35,12 +35,65 @@ pub(super) struct Origins<'a> {
 }
 
 /// Real content that values can be taken from, and the path that its placeholders were made for.
-type Source = (TreePath, Vec<u8>);
+type Source = (PathBuf, Vec<u8>);
 
 impl Importer<'_> {
     /// Returns the real content for the agent's blob `id` at `path`, and raises the objections to it.
     pub(super) fn restore(&mut self, path: &TreePath, id: Id, origins: &Origins) -> Result<Vec<u8>> {
         let view = self.shadow.objects.read(id, Kind::Blob)?;
+        let real = match Pointer::parse(&view).filter(|_| self.real.config.has_lfs()) {
+            Some(pointer) => self.restore_large(path, pointer, origins)?.bytes(),
+            None => self.restore_text(path, id, &view, origins)?,
+        };
+        if origins.seen.is_none_or(|seen| seen.id != id) || origins.incoming.is_some() {
+            self.made.blobs.push((path.clone(), self.real.objects.put(Kind::Blob, real.clone()), ShadowId(id)));
+        }
+        Ok(real)
+    }
+
+    /// Returns the real pointer for an LFS pointer of the agent's, and prepares its content if that is new.
+    fn restore_large(&mut self, path: &TreePath, shadow: Pointer, origins: &Origins) -> Result<Pointer> {
+        let seen = origins.seen.filter(|node| node.is_blob()).map(|node| self.shadow.objects.read(node.id, Kind::Blob));
+        let ours = self.source(path, origins.ours.filter(|node| node.is_blob()).map(|node| node.id))?;
+        let ours = ours.and_then(|(_, blob)| Pointer::parse(&blob));
+        if let Some(ours) = ours.filter(|_| seen.is_some_and(|seen| seen.is_ok_and(|seen| seen == shadow.bytes()))) {
+            return Ok(ours);
+        }
+        if let Some(known) = self.id_map.large.get(&shadow.hash).filter(|known| known.shadow == shadow) {
+            let is_moved = known.path == *path || origins.renamed.iter().any(|(from, ..)| *from == known.path);
+            if known.real != shadow && !is_moved {
+                self.objections.raise(Objection::CommitsSecret(path.clone()));
+            }
+            return Ok(known.real);
+        }
+        let view = self.shadow.dir.read(shadow.file())?.filter(|view| Pointer::to(view) == shadow);
+        let view = view.ok_or_else(|| Error::failure(format!("LFS in the view lacks the content of {path}")))?;
+        let (at, old) = (self.masking.in_project(path), ours.and_then(|ours| self.real.large_content(ours)));
+        let on_disk = self.real.work_file(path).ok().flatten();
+        let from: Vec<(&Path, &[u8])> = old.iter().chain(&on_disk).map(|content| (&*at, &content[..])).collect();
+        let restored = self.masking.masker.restore(&at, &view, &from)?;
+        let is_old = |text: &[u8]| old.as_ref().is_some_and(|old| old.contains_str(text));
+        if !restored.values.iter().all(|value| is_old(value.expose())) {
+            self.objections.raise(Objection::CommitsSecret(path.clone()));
+        }
+        self.check_restored(path, &view, &restored, is_old);
+        let large = Large { path: path.clone(), real: Pointer::to(&restored.bytes), shadow };
+        self.made.large.push((large.clone(), self.shadow.dir.scratch_file(&restored.bytes)?));
+        Ok(large.real)
+    }
+
+    /// Raises the objections to what `restored` shows and to what it still hides. `is_old` says whether the file has
+    /// been committed with some text before.
+    fn check_restored(&mut self, path: &TreePath, view: &[u8], restored: &Restored, is_old: impl Fn(&[u8]) -> bool) {
+        if self.would_show(path, view, restored) {
+            self.objections.raise(Objection::ExposesSecret(path.clone()));
+        }
+        if detect::placeholders(&restored.bytes).any(|range| !is_old(&restored.bytes[range])) {
+            self.objections.raise(Objection::StrayPlaceholder(path.clone()));
+        }
+    }
+
+    fn restore_text(&mut self, path: &TreePath, id: Id, view: &[u8], origins: &Origins) -> Result<Vec<u8>> {
         let mut read = |node: Option<Node>| self.source(path, node.filter(|node| node.is_blob()).map(|node| node.id));
         let (theirs, base) = origins.incoming.map_or((None, None), |merged| (merged.theirs, merged.base));
         let (ours, theirs, base) = (read(origins.ours)?, read(theirs)?, read(base)?);
@@ -61,15 +114,16 @@ impl Importer<'_> {
         let parent = origins.ours.zip(origins.seen).map(|(real, seen)| (path.clone(), real.id, ShadowId(seen.id)));
         committed.splice(..0, parent);
         committed.extend(history.into_iter().map(|(real, shadow)| (path.clone(), real, shadow)));
+        let at = self.masking.in_project(path);
         let unmasked = self.id_map.unmasked.get(path).into_iter().flatten();
         let unmasked = unmasked.map(|&id| self.masking.recall(id)).collect::<Result<Vec<_>>>()?;
-        others.extend(unmasked.iter().map(|content| (path.clone(), content.clone())));
-        others.extend(self.real.work_file(path).ok().flatten().map(|content| (path.clone(), content)));
+        others.extend(unmasked.iter().map(|content| (at.clone(), content.clone())));
+        others.extend(self.real.work_file(path).ok().flatten().map(|content| (at.clone(), content)));
 
         let with = |first: &[&Option<Source>]| {
             let sources = first.iter().copied().flatten().chain(&others);
             let from: Vec<(&Path, &[u8])> = sources.map(|(path, content)| (path.as_path(), &content[..])).collect();
-            self.masking.masker.restore(path.as_path(), &view, &from)
+            self.masking.masker.restore(&at, view, &from)
         };
         let mut restored = with(&[&ours, &theirs])?;
         // One placeholder can stand for a different weak value on each side of a merge. The side that changed it wins.
@@ -86,34 +140,21 @@ impl Importer<'_> {
             if !unmasked.iter().any(|content| content.contains_str(value)) && !self.is_masked_in(&committed, value)? {
                 // A password that the user has changed and not committed stays as it is in the parent.
                 let masker = &self.masking.masker;
-                match ours
-                    .as_ref()
-                    .and_then(|(_, ours)| masker.changed_password(path.as_path(), ours, &restored.bytes, value))
-                {
+                match ours.as_ref().and_then(|(_, ours)| masker.changed_password(&at, ours, &restored.bytes, value)) {
                     Some((at, committed)) => restored.bytes[at..at + value.len()].copy_from_slice(committed),
                     None => self.objections.raise(Objection::CommitsSecret(path.clone())),
                 }
             }
         }
-        if self.would_show(path, &view, &restored) {
-            self.objections.raise(Objection::ExposesSecret(path.clone()));
-        }
         let is_old = |text: &[u8]| ours.iter().chain(&theirs).any(|(_, content)| content.contains_str(text));
-        if detect::placeholders(&restored.bytes).any(|range| !is_old(&restored.bytes[range])) {
-            self.objections.raise(Objection::StrayPlaceholder(path.clone()));
-        }
-        // `written` saves the agent's blob to disk, so it is skipped for a commit that is going to be held.
-        if self.objections.check().is_ok() {
-            let real = self.real.format.id_of(Kind::Blob, &restored.bytes);
-            self.facts.push(Fact::Written(path.clone(), real, self.masking.written(path, &view, &restored.bytes)?));
-        }
+        self.check_restored(path, view, &restored, is_old);
         Ok(restored.bytes)
     }
 
     fn source(&mut self, path: &TreePath, id: Option<Id>) -> Result<Option<Source>> {
         let Some(id) = id else { return Ok(None) };
         let exists = self.real.objects.unwritten.contains_key(&id) || self.real.objects.has(id)?;
-        exists.then(|| Ok((path.clone(), self.real.objects.read(id, Kind::Blob)?))).transpose()
+        exists.then(|| Ok((self.masking.in_project(path), self.real.objects.read(id, Kind::Blob)?))).transpose()
     }
 
     /// Whether one of `blobs` has `value` at a place where it is masked. A place that the agent can see does not count,
@@ -136,7 +177,7 @@ impl Importer<'_> {
             return false;
         }
         let real = &restored.bytes;
-        let rendered = self.masking.masker.render(path.as_path(), real);
+        let rendered = self.masking.render(path, real);
         let rendered = rendered.as_ref().unwrap_or(real);
         let values = restored.values.iter().map(|value| value.expose());
         let mut places = values.flat_map(|value| real.find_iter(value).map(|at| at..at + value.len()));

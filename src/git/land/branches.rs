@@ -6,10 +6,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::Lander;
+use super::{Lander, Landing};
 use crate::error::{Error, Result};
-use crate::git::format::{BRANCHES, Edits, HEAD, Id, IndexEntry, ShadowId, Target, TreePath, refs};
-use crate::git::import::{Objection, Objections, Rebuilt, Review};
+use crate::git::format::{BRANCHES, Changes, Edits, HEAD, Id, IndexEntry, Kind, ShadowId, Target, TreePath, refs};
+use crate::git::import::{Objection, Objections, Rebuilt};
 use crate::git::pace::Pace;
 use crate::git::repo::ShadowRefs;
 use crate::text::{count, shown};
@@ -34,7 +34,7 @@ impl Lander<'_> {
         // The order matters when a branch is renamed. The new name must exist before `HEAD` can point at it, and `HEAD`
         // must have left the old name before that can be deleted.
         let names: Vec<String> = branches.chain([HEAD]).chain(deleted.map(String::as_str)).map(Into::into).collect();
-        self.ledger.holds.clear();
+        let earlier = std::mem::take(&mut self.ledger.holds);
         for name in names {
             let target = current.get(&name);
             match target {
@@ -44,9 +44,9 @@ impl Lander<'_> {
                 // A missing branch may only be the first sign of `rm -r .git`, so a deletion waits for a quiet moment.
                 None if !pace.agent_is_quiet() => {}
                 _ => {
-                    let landed = self.land_ref(&name, target, Review::Pending);
+                    let landed = self.land_ref(&name, target);
                     self.real.objects.unwritten.clear();
-                    landed.unwrap_or_else(|reason| self.hold(name, target.cloned(), &reason));
+                    landed.unwrap_or_else(|stop| self.hold(name, target.cloned(), &stop, &earlier));
                 }
             }
         }
@@ -82,8 +82,9 @@ impl Lander<'_> {
     }
 
     /// Makes the real ref `name` follow the shadow's, which points at `target` or has been deleted.
-    pub(super) fn land_ref(&mut self, name: &str, target: Option<&Target>, review: Review) -> Result<()> {
-        self.objections = Objections::new(review);
+    /// Every objection is found before anything real changes, so that the user can be shown them all.
+    pub(super) fn land_ref(&mut self, name: &str, target: Option<&Target>) -> Landing {
+        self.objections = Objections::default();
         let now = self.real.refs.get(name).cloned();
         if target.map(|target| self.id_map.real_target(target)) == now {
             refs::set(&mut self.ledger.refs, name, now);
@@ -92,16 +93,17 @@ impl Lander<'_> {
         match (target, &now) {
             (Some(Target::Ref(branch)), _) if name == HEAD => self.land_switch(branch),
             (Some(Target::Ref(_)), _) | (_, Some(Target::Ref(_))) if name != HEAD => {
-                Err(Error::failure("the branch is symbolic, or does not name a commit"))
+                Err(Error::failure("the branch is symbolic, or does not name a commit").into())
             }
             (Some(Target::Id(tip)), _) => self.land_commits(name, ShadowId(*tip)),
             _ => self.land_deletion(name),
         }
     }
 
-    fn land_commits(&mut self, name: &str, tip: ShadowId) -> Result<()> {
+    fn land_commits(&mut self, name: &str, tip: ShadowId) -> Landing {
         self.real.check_free(name)?;
         let mut rebuilt = self.importer().import(tip, None)?;
+        let mut drops = false;
         match self.standing(name, &rebuilt)? {
             Standing::Safe => {}
             Standing::Behind => {
@@ -109,24 +111,39 @@ impl Lander<'_> {
                 return Ok(());
             }
             Standing::Diverged => {
-                self.objections.stop_for(Objection::Diverged)?;
+                self.objections.raise(Objection::Diverged);
+                self.check()?;
                 return self.join(name, tip, rebuilt);
             }
             Standing::Drops(commits) => {
-                self.objections.stop_for(Objection::DropsCommits(commits))?;
-                self.keep_replaced(name)?;
+                (self.objections, drops) = (Objections::default(), true);
+                self.objections.raise(Objection::DropsCommits(commits));
                 let replaced = refs::resolve(&self.real.refs, name);
                 rebuilt = self.importer().import(tip, replaced)?;
             }
         }
-        let tip = self.write_rebuilt(rebuilt)?;
+        if self.real.is_current(name) {
+            let changes = self.changes_to(Some(rebuilt.tip))?;
+            let at_risk = self.ledger.overtaken.iter().flat_map(|(_, paths)| paths);
+            let undone = at_risk.filter(|path| changes.contains_key(&self.real.prefix.join(path.bytes())));
+            undone.for_each(|path| self.objections.raise(Objection::MayUndo(path.clone())));
+        }
+        self.check()?;
+        if drops {
+            self.keep_replaced(name)?;
+        }
+        let tip = self.importer().write(rebuilt)?;
         self.move_real(name, Target::Id(tip))
     }
 
-    pub(super) fn write_rebuilt(&mut self, rebuilt: Rebuilt) -> Result<Id> {
-        self.importer().write_objects()?;
-        rebuilt.facts.into_iter().for_each(|fact| self.id_map.add(fact));
-        self.id_map.flush().map(|()| rebuilt.tip)
+    /// Returns what changes if the real `HEAD` goes to the commit `new`, and objects if that is not all in the project.
+    fn changes_to(&mut self, new: Option<Id>) -> Result<Changes> {
+        let (old, new) = (self.real.tree_of(refs::resolve(&self.real.refs, HEAD))?, self.real.tree_of(new)?);
+        let changes = self.real.objects.diff(old, new)?;
+        if let Some(path) = changes.keys().find(|path| self.real.inside(path).is_none()) {
+            self.objections.raise(Objection::NeedsCheckout(path.clone()));
+        }
+        Ok(changes)
     }
 
     fn standing(&mut self, name: &str, rebuilt: &Rebuilt) -> Result<Standing> {
@@ -166,7 +183,7 @@ impl Lander<'_> {
         Ok(lost)
     }
 
-    fn land_switch(&mut self, branch: &str) -> Result<()> {
+    fn land_switch(&mut self, branch: &str) -> Landing {
         let target = Target::Ref(branch.into());
         if self.real.refs.get(HEAD) != self.ledger.refs.get(HEAD) {
             self.ledger.yielded.insert(HEAD.into(), Some(target));
@@ -178,51 +195,60 @@ impl Lander<'_> {
         }
         self.real.check_free(HEAD)?;
         self.real.check_free(branch)?;
+        self.changes_to(refs::resolve(&self.real.refs, branch))?;
         if let Some(detached) = self.real.refs.get(HEAD).and_then(Target::id) {
             self.leave_commit(HEAD, detached)?;
         }
         self.move_real(HEAD, target)
     }
 
-    fn land_deletion(&mut self, name: &str) -> Result<()> {
+    fn land_deletion(&mut self, name: &str) -> Landing {
         let Some(tip) = refs::resolve(&self.real.refs, name) else { return Ok(()) };
         if self.real.is_current(name) {
-            return Err(Error::failure("it deletes the branch that the project is on"));
+            return Err(Error::failure("it deletes the branch that the project is on").into());
         }
         if !self.ledger.created.contains(name) || self.real.refs.get(name) != self.ledger.refs.get(name) {
-            self.objections.stop_for(Objection::DeletesBranch)?;
+            self.objections.raise(Objection::DeletesBranch);
         }
         self.real.check_free(name)?;
         self.leave_commit(name, tip)?;
         self.real.swap(name, Some(tip), None)?;
-        tracing::info!("git: the agent deleted the branch {}, which was at {}", shown(refs::short(name)), tip.short());
+        let (label, branch) = (self.masking.label(), shown(refs::short(name)));
+        tracing::info!("{label}: the agent deleted the branch {branch}, which was at {}", tip.short());
         self.real.refs.remove(name);
         self.ledger.refs.remove(name);
         self.ledger.created.remove(name);
         Ok(())
     }
 
-    /// Checks that `name` can leave `tip` for good, and keeps any commits of the user's that only `name` reaches.
-    fn leave_commit(&mut self, name: &str, tip: Id) -> Result<()> {
-        match self.lost(name, tip, &[])? {
-            lost if lost.is_empty() => Ok(()),
-            lost => self.objections.stop_for(Objection::DropsCommits(lost)).and_then(|()| self.keep_replaced(name)),
+    /// Checks that `name` can leave `tip` for good. If that leaves commits that no other ref reaches, they are kept. That
+    /// goes for the agent's own on a deleted branch too, since damage to the shadow can look like a deletion.
+    fn leave_commit(&mut self, name: &str, tip: Id) -> Landing {
+        let lost = self.lost(name, tip, &[])?;
+        let others = self.real.refs.iter().filter(|(other, _)| *other != name).filter_map(|(_, it)| it.id());
+        let keeps = !lost.is_empty() || name != HEAD && !self.real.only_in(tip, others)?.is_empty();
+        if !lost.is_empty() {
+            self.objections.raise(Objection::DropsCommits(lost));
         }
+        self.check()?;
+        if keeps { Ok(self.keep_replaced(name)?) } else { Ok(()) }
     }
 
     /// Points the real ref `name` at `target`, and updates the real index if the user is on that ref.
-    pub(super) fn move_real(&mut self, name: &str, target: Target) -> Result<()> {
+    pub(super) fn move_real(&mut self, name: &str, target: Target) -> Landing {
         let mut after = self.real.refs.clone();
         let is_new = after.insert(name.into(), target.clone()).is_none();
         let (old, new) = (refs::resolve(&self.real.refs, name), refs::resolve(&after, name));
         let is_current = self.real.is_current(name);
+        let changes = if is_current { self.changes_to(new)? } else { Changes::new() };
+        self.check()?;
         if is_current {
             self.real.check_index_free()?;
         }
         // The ref stays locked while the index changes, or a commit or reset of the user's could undo half the move.
         let prepared = target.id().map(|_| self.real.prepare(name, old, new)).transpose()?;
         if is_current {
-            self.move_index(old, new)?;
+            self.move_index(&changes)?;
             self.real.check_index_free()?;
         }
         prepared.map_or(Ok(()), |prepared| self.real.complete(prepared))?;
@@ -235,15 +261,10 @@ impl Lander<'_> {
         Ok(())
     }
 
-    /// Brings the real index from the commit `old` to the commit `new`.
-    fn move_index(&mut self, old: Option<Id>, new: Option<Id>) -> Result<()> {
-        let (old, new) = (self.real.tree_of(old)?, self.real.tree_of(new)?);
-        let changes = self.real.objects.diff(old, new)?;
+    /// Makes `changes` in the real index.
+    fn move_index(&mut self, changes: &Changes) -> Result<()> {
         let prefix = self.real.prefix.clone();
-        let inside = |path| prefix.below(path).map(TreePath::new);
-        if let Some(path) = changes.keys().find(|path| inside(path).is_none()) {
-            self.objections.stop_for(Objection::NeedsCheckout(path.clone()))?;
-        }
+        let inside = |path: &TreePath| prefix.below(path).map(TreePath::new);
         let index = self.real.read_index()?;
         let staged = |path| index.get(path).map(|entries| entries.iter().map(|entry| entry.node()).collect::<Vec<_>>());
         let due = changes.iter().filter(|(path, change)| staged(*path) != change.new.map(|node| vec![node]));
@@ -251,7 +272,13 @@ impl Lander<'_> {
         if edits.is_empty() {
             return Ok(());
         }
-        self.real.update_index(&edits)?;
+        // In a sparse checkout, git must go on knowing that the files which are not there have not been deleted.
+        let is_sparse = self.real.config.is_on("core.sparsecheckout");
+        let is_absent = |path: &&TreePath| self.real.git.start_in.join(path.as_path()).symlink_metadata().is_err();
+        let was_skipped = |path: &&TreePath| index.get(*path).is_none_or(|all| all.iter().any(IndexEntry::is_skipped));
+        let kept = edits.iter().filter(|(_, node)| is_sparse && node.is_some()).map(|(path, _)| path);
+        let skipped: Vec<&TreePath> = kept.filter(was_skipped).filter(is_absent).collect();
+        self.real.update_index(&edits, &skipped, &self.shadow.dir.scratch_repository(self.real.format)?.git_dir)?;
 
         // The seen index gets the same edits. Otherwise they would look like the user's, and would be exported over
         // whatever the agent has staged since.
@@ -263,11 +290,18 @@ impl Lander<'_> {
             };
         }
         let unseen = edits.keys().filter(|full| inside(full).is_none_or(|path| !self.masking.shows(&path)));
-        let unseen: BTreeSet<&Path> = unseen.map(TreePath::as_path).collect();
-        if let Some(first) = unseen.first().filter(|_| !self.objections.are_overruled()) {
+        // A file that has moved along with its directory is as it should be.
+        let is_stale = |full: &&TreePath| {
+            let on_disk = inside(full).and_then(|path| self.real.work_file(&path).ok());
+            let id = on_disk.map(|content| content.map(|content| self.real.format.id_of(Kind::Blob, &content)));
+            !skipped.contains(full) && id != Some(edits[*full].map(|node| node.id))
+        };
+        let unseen: BTreeSet<&Path> = unseen.filter(is_stale).map(TreePath::as_path).collect();
+        if let Some(first) = unseen.first() {
             let (files, first) = (count(unseen.len(), "protected file"), shown(first));
+            let label = self.masking.label();
             tracing::warn!(
-                "git: HEAD has moved, but the agent cannot check out {files} ({first}); `git restore` brings such a file up to date"
+                "{label}: HEAD has moved, but the agent cannot check out {files} ({first}); `git restore` brings such a file up to date"
             );
         }
         self.record_dir.save_seen_index(&seen)

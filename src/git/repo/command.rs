@@ -1,15 +1,19 @@
 //! Starts git, in an environment that the agent cannot influence.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
 use bstr::ByteSlice;
 
 use super::owner::Owner;
 use crate::error::{Context, Error, Result};
+use crate::git::format::{Id, Object, pack};
+use crate::mask::is_git_path;
+use crate::policy::paths::{Cover, Paths};
 use crate::programs::TrustedPath;
 use crate::text::shown_bytes;
 
@@ -18,18 +22,30 @@ const INHERITED: [&str; 5] =
     ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
 
 /// With these settings, git's plumbing starts no other program.
-const INERT: [&str; 3] = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.bareRepository=explicit"];
+pub(super) const INERT: [&str; 3] =
+    ["core.hooksPath=/dev/null", "core.fsmonitor=false", "safe.bareRepository=explicit"];
 
 /// The `git` program, found on a `PATH` that has no directory which the agent can write to.
 #[derive(Clone)]
 pub struct GitProgram {
     path: TrustedPath,
+    root: PathBuf,
+    rules: Paths,
     pub owner: Option<Owner>,
 }
 
 impl GitProgram {
-    pub fn new(path: TrustedPath, project: &Path) -> Self {
-        Self { path, owner: Owner::of(project) }
+    pub fn new(path: TrustedPath, root: &Path, rules: Paths) -> Self {
+        Self { path, root: root.into(), rules, owner: Owner::of(root) }
+    }
+
+    /// Whether an agent could change what is at the absolute `path`. In the project, it cannot reach a real `.git` or
+    /// what the policy protects.
+    pub fn is_exposed(&self, path: &Path) -> bool {
+        let path = without_dots(path);
+        let Ok(inside) = path.strip_prefix(&self.root) else { return self.path.is_exposed(&path) };
+        let verdict = self.rules.verdict(inside, path.is_dir());
+        !is_git_path(inside) && verdict.cover == Cover::Visible && verdict.read_only.is_none()
     }
 
     /// Returns a git command that has the user's configuration, and no repository chosen yet.
@@ -44,6 +60,15 @@ impl GitProgram {
         command.args(INERT.iter().flat_map(|setting| ["-c", setting]));
         command
     }
+}
+
+/// Takes `..` out of an absolute path without looking at the disk, where an agent could change what it leads to.
+pub fn without_dots(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
+    }
+    plain
 }
 
 /// Runs git in one repository, which is either the real one or a scratch one, and never the shadow.
@@ -66,12 +91,40 @@ impl Git {
         run(&mut self.command(args), b"")
     }
 
+    /// Writes objects as loose files, which is only for a scratch repository.
+    pub fn write_loose<'a>(&self, objects: impl Iterator<Item = (&'a Id, &'a Object)>) -> Result<()> {
+        for (id, object) in objects {
+            let file = self.git_dir.join(pack::loose_path(*id));
+            crate::state::create_private(file.parent().unwrap_or(&file))?;
+            std::fs::write(file, pack::loose(object)).context(|| "cannot write an object")?;
+        }
+        Ok(())
+    }
+
     /// Runs a query whose exit code 1 means that there is no answer, and returns `None` in that case.
     pub fn ask(&self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<Option<Vec<u8>>> {
-        let command = &mut self.command(args);
-        let output = output(command, b"")?;
-        if output.status.code() == Some(1) { Ok(None) } else { checked(command, output).map(Some) }
+        ask(&mut self.command(args))
     }
+}
+
+pub fn ask(command: &mut Command) -> Result<Option<Vec<u8>>> {
+    let output = output(command, b"")?;
+    if output.status.code() == Some(1) { Ok(None) } else { checked(command, output).map(Some) }
+}
+
+/// Gives a git command settings that override every config file.
+pub fn configure(command: &mut Command, settings: &[(String, &str)]) {
+    for (n, (key, value)) in settings.iter().enumerate() {
+        command.env(format!("GIT_CONFIG_KEY_{n}"), key).env(format!("GIT_CONFIG_VALUE_{n}"), value);
+    }
+    command.env("GIT_CONFIG_COUNT", settings.len().to_string());
+}
+
+/// Quotes a directory for a variable in which git would otherwise take a colon for a separator.
+pub fn quoted(dir: &Path) -> OsString {
+    OsString::from_vec(
+        [b"\"", &dir.as_os_str().as_bytes().replace("\\", "\\\\").replace("\"", "\\\"")[..], b"\""].concat(),
+    )
 }
 
 /// A running command that answers requests with lines. Dropping it closes its input and waits for it.
@@ -137,6 +190,6 @@ fn checked(command: &Command, output: Output) -> Result<Vec<u8>> {
 }
 
 /// Names a command for an error message, as in "git update-ref".
-fn name(command: &Command) -> String {
+pub(super) fn name(command: &Command) -> String {
     format!("git {}", command.get_args().nth(2 * INERT.len()).unwrap_or_default().to_string_lossy())
 }

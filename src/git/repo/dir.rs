@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
+use std::os::unix::{ffi::OsStrExt, fs::MetadataExt, fs::PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -77,9 +77,21 @@ pub struct ShadowDir {
 }
 
 impl ShadowDir {
-    pub fn open(overlay: &Path, scratch: PathBuf, program: GitProgram, changed: OnChange) -> Result<Self> {
+    /// Opens the shadow of the repository in the project's directory `place`. The shadow need not exist yet.
+    pub fn open(
+        overlay: &Path,
+        place: &Path,
+        scratch: PathBuf,
+        program: GitProgram,
+        changed: OnChange,
+    ) -> Result<Self> {
         let overlay = Tree::at(overlay).context(|| format!("cannot open {}", shown(overlay)))?;
-        Ok(Self { overlay, top: ".git".into(), scratch, scratch_names: 0.into(), program, changed })
+        Ok(Self { overlay, top: place.join(".git"), scratch, scratch_names: 0.into(), program, changed })
+    }
+
+    /// Returns the overlay, in which the `.git` files of the agent's work trees are too.
+    pub fn overlay(&self) -> &Tree {
+        &self.overlay
     }
 
     /// Turns a path in the shadow into a path relative to the project.
@@ -98,6 +110,15 @@ impl ShadowDir {
     /// Whether anything is at `path`. A path that cannot be checked, such as one through a symlink, counts as taken.
     pub fn has(&self, path: impl AsRef<Path>) -> bool {
         !matches!(self.locate(path), Ok(None))
+    }
+
+    pub fn has_file(&self, path: impl AsRef<Path>) -> bool {
+        matches!(self.locate(path), Ok(Some((_, stat))) if stat.is_file())
+    }
+
+    /// Returns a number that changes whenever git writes the index.
+    pub fn index_identity(&self) -> Option<u64> {
+        self.locate("index").ok().flatten().map(|(_, stat)| stat.id.ino ^ stat.stamp().mtime as u64)
     }
 
     /// Returns how long ago a name last changed in the top directory. Every git command that writes takes a lock there.
@@ -179,6 +200,40 @@ impl ShadowDir {
         if matches!(self.read(&path), Ok(Some(old)) if old == bytes) { Ok(()) } else { self.put(path, bytes) }
     }
 
+    /// Does the same as `ensure`, for a file that can be run.
+    pub fn ensure_program(&self, path: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {
+        if matches!(self.read(&path), Ok(Some(old)) if old == bytes) {
+            return Ok(());
+        }
+        let file = self.scratch_file(bytes)?;
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o755)).context(|| self.cannot("write", &path))?;
+        self.place(&file, path)
+    }
+
+    /// Moves a directory from the scratch directory to where the shadow belongs, unless something is there.
+    pub(super) fn place_if_free(&self, made: &Path) -> Result<()> {
+        self.give_to_owner(made)?;
+        // A rename never replaces a directory that holds anything.
+        match self.slot("")?.change(|dir, name| renameat(CWD, made, dir, name)) {
+            Ok(()) | Err(Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR) => Ok(()),
+            Err(cause) => Err(cause).context(|| self.cannot("create", "")),
+        }
+    }
+
+    /// Puts the directory `made` in the shadow's place, and moves what was there to `old`. Where the filesystem can
+    /// exchange two names, there is no moment in which git sees no repository here.
+    pub fn replace_whole(&self, made: &Path, old: &Path) -> Result<()> {
+        self.give_to_owner(made)?;
+        create_private(old.parent().unwrap_or(old))?;
+        if self.slot("")?.change(|dir, name| renameat_with(CWD, made, dir, name, RenameFlags::EXCHANGE)).is_ok() {
+            return fs::rename(made, old).context(|| self.cannot("move", ""));
+        }
+        if self.has("") {
+            self.move_out("", old)?;
+        }
+        self.place(made, "")
+    }
+
     /// Moves a file or directory from the scratch directory to `path`, in place of whatever is there.
     pub fn place(&self, made: &Path, path: impl AsRef<Path>) -> Result<()> {
         if matches!(self.locate(&path), Ok(Some((_, stat))) if stat.is_dir()) {
@@ -212,15 +267,10 @@ impl ShadowDir {
         self.slot(&path)?.change(|dir, name| renameat(dir, name, CWD, to)).context(|| self.cannot("move", path))
     }
 
-    /// Moves whatever is in the shadow's place into the directory `attic`, and tells the user.
-    pub fn set_aside(&self, attic: &Path) -> Result<()> {
-        if self.has("") {
-            let to = attic.join(jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S%.f").to_string());
-            self.move_out("", &to)?;
-            let (top, to) = (shown(&self.top), shown(&to));
-            tracing::warn!("git: the view's {top} was not a shadow of this project's repository; it is now in {to}");
-        }
-        Ok(())
+    /// Returns an unused path for what is now in the shadow's place: in `attic`, unless it is only a boundary.
+    pub fn resting_place(&self, attic: &Path) -> Result<PathBuf> {
+        let name = jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S%.f").to_string();
+        if self.is_boundary() { self.scratch_path() } else { Ok(attic.join(name)) }
     }
 
     /// Takes git's lock on `path`, with `bytes` as the new content. Returns `None` if another process has the lock.
@@ -248,6 +298,10 @@ impl ShadowDir {
 
     /// Prepares a change to `path`, making the directories above it if they are missing.
     fn slot(&self, path: impl AsRef<Path>) -> Result<Slot<'_>> {
+        // While the agent removes the shadow, a write must not bring its directory back.
+        if !path.as_ref().as_os_str().is_empty() && !self.has("") {
+            return Err(Error::failure(format!("{} has been removed in the view", shown(&self.top))));
+        }
         self.slot_in_project(&self.in_project(path))
     }
 
@@ -332,13 +386,11 @@ mod tests {
         let told = Arc::new(parking_lot::Mutex::new(Vec::new()));
         let list = told.clone();
         let changed = Arc::new(move |path: &Path| list.lock().push(path.display().to_string()));
-        let dir = ShadowDir::open(
-            place,
-            place.join("scratch"),
-            GitProgram::new(crate::programs::TrustedPath::outside(place), place),
-            changed,
-        )
-        .unwrap();
+        let program = GitProgram::new(crate::programs::TrustedPath::without(Vec::new()), place, Default::default());
+        let dir = ShadowDir::open(place, Path::new(""), place.join("scratch"), program, changed).unwrap();
+        let empty = dir.scratch_path().unwrap();
+        fs::create_dir(&empty).unwrap();
+        dir.place(&empty, "").unwrap();
         (dir, move || std::mem::take(&mut *told.lock()))
     }
 

@@ -10,26 +10,33 @@ mod objects;
 mod owner;
 mod real;
 mod refs;
+mod settings;
+mod skeleton;
+mod transfer;
 mod trees;
 
 use std::sync::Arc;
 
 use super::format::Id;
-use super::state::IdMap;
+use super::state::{IdMap, Submodules};
 use crate::error::Result;
 
 pub use command::GitProgram;
 pub use dir::{OnChange, ShadowDir, patiently};
 pub use index::IndexSnapshot;
 pub use objects::{Found, Objects, Source};
-pub use real::{Config, RealRepo};
-pub use refs::ShadowRefs;
+pub use real::RealRepo;
+pub use refs::{ShadowRefs, UNFINISHED};
+pub use settings::Config;
+pub use skeleton::{COPIED_CONFIG, REQUESTS};
+pub use transfer::Transfer;
 pub use trees::MAX_DEPTH;
 
 /// A real repository and its shadow.
 pub struct Repos {
     pub real: RealRepo,
     pub shadow: ShadowRepo,
+    pub submodules: Submodules,
 }
 
 /// The shadow's files, and a reader for its objects.

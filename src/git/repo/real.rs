@@ -2,44 +2,29 @@
 //!
 //! Every change is made by a plumbing command of git's, with hooks and filters switched off.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bstr::ByteSlice;
 use jiff::Timestamp;
+use rustc_hash::FxHashSet;
 
 use super::command::{self, Git, GitProgram, Talk};
-use super::{Objects, Source, dir};
+use super::{Config, Objects, Source, dir};
 use crate::backing;
 use crate::error::{Context, Error, Result};
-use crate::git::format::{BRANCHES, Edits, Format, HEAD, Id, Index, OPERATIONS, Refs, Target, TreePath};
+use crate::git::format::{
+    BRANCHES, Edits, Format, HEAD, Id, Index, MAX_OBJECT, OPERATIONS, Pointer, Refs, Target, TreePath,
+};
 use crate::text::shown;
 
 /// The message that the real reflog gets for each change.
 const REASON: &str = "veilfs: from the view";
-
-/// The effective configuration, as keys with their values. A later value of a key overrides an earlier one.
-pub struct Config(pub Vec<(String, String)>);
-
-impl Config {
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().rev().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
-    }
-
-    fn is_on(&self, key: &str) -> bool {
-        self.get(key).is_some_and(|value| ["true", "yes", "on", "1"].contains(&value.to_lowercase().as_str()))
-    }
-
-    /// Returns the names of the filter drivers, which are commands that git runs on the work tree's files.
-    fn filters(&self) -> BTreeSet<&str> {
-        self.0.iter().filter_map(|(key, _)| Some(key.strip_prefix("filter.")?.rsplit_once('.')?.0)).collect()
-    }
-}
 
 /// A ref update that holds the ref's lock and waits to be completed. If it is dropped, or if veilfs dies, git releases
 /// the lock and the ref stays as it was.
@@ -55,7 +40,10 @@ pub struct RealRepo {
     /// The project's path in the work tree. It is empty unless the project is a subdirectory.
     pub prefix: TreePath,
     pub format: Format,
+    /// The real directory that the shadow's work tree shows: the project, or a nested repository's directory in it.
     pub project_root: PathBuf,
+    /// The configuration as `read_config` last found it.
+    pub config: Arc<Config>,
     pub objects: Objects,
     /// The refs as `read_refs` last found them, with the changes that landing has made since.
     pub refs: Refs,
@@ -82,39 +70,22 @@ impl RealRepo {
         let format = if format == Path::new("sha256") { Format::Sha256 } else { Format::Sha1 };
         let prefix = TreePath::new(root.strip_prefix(top).unwrap_or(root).as_os_str().as_bytes());
         let (objects, refs) = (Objects::new(Source::Real(git.clone()), format), Refs::new());
-        let repository = Self { git, common: common.into(), prefix, format, project_root: root.into(), objects, refs };
-        Ok((top == root || repository.tracks("")?).then_some(repository))
+        let (common, project_root, config) = (common.into(), root.into(), Arc::default());
+        let repository = Self { git, common, prefix, format, project_root, config, objects, refs };
+        Ok((top == root || !repository.tracked("")?.is_empty()).then_some(repository))
     }
 
-    /// Whether the index has a file in the project that matches `magic`, which is git's pathspec syntax.
-    fn tracks(&self, magic: &str) -> Result<bool> {
+    /// Returns the project's files in the index that match `magic`, which is git's pathspec syntax.
+    pub fn tracked(&self, magic: &str) -> Result<Vec<TreePath>> {
         let pathspec = [format!(":(top,literal{magic})").as_bytes(), self.prefix.bytes()].concat();
-        Ok(!self.git.run([OsStr::new("ls-files"), OsStr::from_bytes(&pathspec)])?.is_empty())
+        let listing = self.git.run([OsStr::new("ls-files"), OsStr::new("-z"), OsStr::from_bytes(&pathspec)])?;
+        let paths = listing.split_str("\0").filter(|path| !path.is_empty());
+        Ok(paths.filter_map(|path| self.inside(&TreePath::new(path))).collect())
     }
 
-    pub fn config(&self) -> Result<Config> {
-        let listing = self.git.run(["config", "-z", "--list"])?;
-        let items = listing.split_str("\0").filter_map(|item| item.to_str().ok()).filter(|item| !item.is_empty());
-        let pairs = items.map(|item| item.split_once('\n').unwrap_or((item, "true")));
-        Ok(Config(pairs.map(|(key, value)| (key.into(), value.into())).collect()))
-    }
-
-    /// Refuses a repository in which the agent's git would write false files or false commits.
-    pub fn check_supported(&self, config: &Config) -> Result<()> {
-        let promisor = |key: &str| key.starts_with("remote.") && key.ends_with(".promisor") && config.is_on(key);
-        if config.get("extensions.partialclone").is_some() || config.0.iter().any(|(key, _)| promisor(key)) {
-            return Err(Error::failure("it is a partial clone, which lacks the content of its history"));
-        }
-        if config.is_on("core.sparsecheckout") {
-            return Err(Error::failure("it is a sparse checkout; `git sparse-checkout disable` ends that"));
-        }
-        for name in config.filters() {
-            if self.tracks(&format!(",attr:filter={name}"))? {
-                let name = if name == "lfs" { "Git LFS".into() } else { format!("the {} filter", shown(name)) };
-                return Err(Error::failure(format!("it stores files through {name}, which cannot run in the view")));
-            }
-        }
-        Ok(())
+    /// Turns a path in the real repository into one in the shadow, or returns `None` if it is outside the project.
+    pub fn inside(&self, full: &TreePath) -> Option<TreePath> {
+        self.prefix.below(full).map(TreePath::new)
     }
 
     /// Reads `HEAD`, the branches, the remote-tracking branches and the tags into `refs`.
@@ -180,9 +151,42 @@ impl RealRepo {
         Id::parse(after.0).filter(|_| after.1 == b"reset: moving to HEAD")
     }
 
-    pub fn merge_base(&self, a: Id, b: Id) -> Result<Option<Id>> {
-        let base = self.git.ask(["merge-base", &a.to_string(), &b.to_string()])?;
+    /// Returns where the histories of two commits part. Commits that are not in the repository yet are read from the
+    /// object directory `more`.
+    pub fn merge_base(&self, a: Id, b: Id, more: &Path) -> Result<Option<Id>> {
+        let mut command = self.git.command(["merge-base", &a.to_string(), &b.to_string()]);
+        let base = command::ask(command.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", command::quoted(more)))?;
         Ok(base.and_then(|base| Id::parse(base.trim_end())))
+    }
+
+    /// Returns the trees and blobs that a partial clone lacks. `flags` and `revisions` choose the commits to look at.
+    pub fn missing(&self, flags: &[&str], revisions: impl Iterator<Item = String>) -> Result<FxHashSet<Id>> {
+        let input: String = revisions.map(|revision| revision + "\n").collect();
+        let mut list = self.git.command(["rev-list", "--objects", "--no-object-names", "--missing=print"]);
+        let listing = command::run(list.args(flags).arg("--stdin"), input.as_bytes())?;
+        Ok(listing.lines().filter_map(|line| Id::parse(line.strip_prefix(b"?")?)).collect())
+    }
+
+    /// Returns the file in which LFS keeps the content that `pointer` names.
+    pub fn large_file(&self, pointer: Pointer) -> PathBuf {
+        let file = pointer.file();
+        self.common
+            .join(self.config.get("lfs.storage").unwrap_or("lfs"))
+            .join(file.strip_prefix("lfs").unwrap_or(&file))
+    }
+
+    /// Reads the content that `pointer` names, if the repository has it.
+    pub fn large_content(&self, pointer: Pointer) -> Option<Vec<u8>> {
+        let content = backing::read_following_links(&self.large_file(pointer), MAX_OBJECT).ok();
+        content.filter(|content| Pointer::to(content) == pointer)
+    }
+
+    /// Writes a file in the git directory whole or not at all.
+    pub fn write_file(&self, file: &Path, content: &[u8]) -> Result<()> {
+        let (since, failed) = (Timestamp::now(), || format!("cannot write {}", shown(file)));
+        fs::create_dir_all(file.parent().unwrap_or(file)).context(failed)?;
+        backing::replace(file, content, 0o644).context(failed)?;
+        self.give_to_owner(since)
     }
 
     fn operation(&self) -> Option<&str> {
@@ -218,7 +222,12 @@ impl RealRepo {
 
     /// Adds the objects of `pack` to the repository, if they pass git's strictest checks.
     pub fn unpack(&self, pack: &[u8]) -> Result<()> {
-        self.write(&mut self.git.command(["unpack-objects", "-q", "--strict"]), pack).map(drop)
+        // `--strict` also wants every object that a tree names to be present, which a partial clone cannot promise.
+        let args = match self.config.is_partial() {
+            true => ["index-pack", "--stdin", "--fsck-objects"],
+            false => ["unpack-objects", "-q", "--strict"],
+        };
+        self.write(&mut self.git.command(args), pack).map(drop)
     }
 
     /// Runs a command that changes the repository.
@@ -230,6 +239,12 @@ impl RealRepo {
     fn give_to_owner(&self, since: Timestamp) -> Result<()> {
         // File times come from a coarser clock, so the search starts a second earlier.
         self.git.program.owner.map_or(Ok(()), |owner| owner.give(&self.common, since.as_second() - 1))
+    }
+
+    /// Sets or deletes one of veilfs's own refs, whatever its old value is.
+    pub fn set_ref(&self, name: &str, id: Option<Id>) -> Result<()> {
+        let line = id.map_or(format!("delete {name}\n"), |id| format!("update {name} {id}\n"));
+        self.write(&mut self.git.command(["update-ref", "--no-deref", "--stdin"]), line.as_bytes()).map(drop)
     }
 
     /// Moves `name` from `old` to `new` in one step, or not at all.
@@ -270,20 +285,26 @@ impl RealRepo {
         super::index::read(&self.git, &self.index_file())
     }
 
-    pub fn update_index(&self, edits: &Edits) -> Result<()> {
+    /// Changes entries of the index. Those at the paths `skipped` are marked as having no file in the work tree.
+    pub fn update_index(&mut self, edits: &Edits, skipped: &[&TreePath], empty_dir: &Path) -> Result<()> {
         let mut input = Vec::new();
         for (path, node) in edits {
             let (mode, id) = node.map_or((0, self.format.null()), |node| (node.mode, node.id));
             input.extend([format!("{mode:o} {id}\t").as_bytes(), path.bytes(), b"\0"].concat());
         }
-        let mut update = self.git.command(["update-index", "-z", "--index-info"]);
         // When git writes an index, it reads recently changed files through the filters that the agent's attributes
-        // choose. So every filter is switched off.
-        let off = |name: &str| ["clean", "process", "required"].map(|key| format!("filter.{name}.{key}"));
-        let keys: Vec<String> = self.config()?.filters().into_iter().flat_map(off).collect();
-        for (n, key) in keys.iter().enumerate() {
-            update.env(format!("GIT_CONFIG_KEY_{n}"), key).env(format!("GIT_CONFIG_VALUE_{n}"), "");
-        }
-        self.write(update.env("GIT_CONFIG_COUNT", keys.len().to_string()), &input).map(drop)
+        // choose. So every filter is switched off. If the agent could add one at any moment, git is shown no files.
+        self.read_config()?;
+        let off = |name: &str| ["clean", "process", "required"].map(|key| (format!("filter.{name}.{key}"), ""));
+        let settings: Vec<_> = self.config.filters().into_iter().flat_map(off).collect();
+        let is_exposed = self.config.has_includes() && self.check_config_files().is_err();
+        let update = |args: &[&str], input: &[u8]| {
+            let mut update = self.git.command(["update-index", "-z"]);
+            command::configure(update.args(args), &settings);
+            self.write(update.envs(is_exposed.then_some(("GIT_WORK_TREE", empty_dir))), input).map(drop)
+        };
+        update(&["--index-info"], &input)?;
+        let names = bstr::concat(skipped.iter().flat_map(|path| [path.bytes(), b"\0"]));
+        if names.is_empty() { Ok(()) } else { update(&["--skip-worktree", "--stdin"], &names) }
     }
 }

@@ -9,9 +9,12 @@ use bstr::ByteSlice;
 
 use super::dir::{ShadowDir, patiently};
 use crate::error::{Error, Result};
-use crate::git::format::{BRANCHES, HEAD, Id, OPERATIONS, Refs, Target, refs};
+use crate::git::format::{BRANCHES, HEAD, Id, OPERATIONS, Refs, TAGS, Target, refs};
 
 const PACKED: &str = "packed-refs";
+const STASH: &str = "refs/stash";
+/// The commits of a rebase that veilfs had to end are kept under this prefix, in both repositories.
+pub const UNFINISHED: &str = "refs/veilfs/unfinished/";
 
 /// The shadow's `HEAD` and branches at one moment.
 pub struct ShadowRefs {
@@ -31,17 +34,38 @@ impl ShadowDir {
     pub fn branches(&self) -> Result<Refs> {
         let head = self.read(HEAD)?.and_then(|text| Target::parse(&text));
         let mut refs = Refs::from([(HEAD.into(), head.ok_or_else(|| Error::failure("the shadow has no valid HEAD"))?)]);
+        refs.append(&mut self.refs_below(BRANCHES)?);
+        Ok(refs)
+    }
+
+    fn refs_below(&self, prefix: &str) -> Result<Refs> {
+        let mut refs = Refs::new();
         // Loose refs are read first, because `git pack-refs` writes the packed file before it removes them.
-        for path in self.walk(BRANCHES)? {
+        for path in self.walk(prefix)? {
             let Some(name) = path.to_str().filter(|name| refs::is_valid(name)) else { continue };
             if let Some(text) = self.read(name).unwrap_or(Some(Vec::new())) {
                 refs.insert(name.into(), Target::parse(&text).unwrap_or_else(|| Target::Ref(name.into())));
             }
         }
-        for (name, id) in self.packed(BRANCHES)? {
+        for (name, id) in self.packed(prefix)? {
             refs.entry(name).or_insert(Target::Id(id));
         }
         Ok(refs)
+    }
+
+    /// Returns what can hold work that no branch has: the tags, each stash as `refs/stash/ID`, each added work tree on
+    /// a detached commit as `refs/worktrees/NAME`, and the unfinished rebases.
+    pub fn other_refs(&self) -> Result<BTreeMap<String, Id>> {
+        let mut refs = self.refs_below(TAGS)?;
+        refs.append(&mut self.refs_below(UNFINISHED)?);
+        let log = self.read(format!("logs/{STASH}"))?.unwrap_or_default();
+        let stashes = log.lines().filter_map(|line| Id::parse(line.fields().nth(1)?));
+        refs.extend(stashes.map(|id| (format!("{STASH}/{}", id.short()), Target::Id(id))));
+        for tree in self.work_trees()?.iter().skip(1) {
+            refs.extend(self.head_of(tree).map(|head| (format!("refs/{}", tree.display()), head)));
+        }
+        let valid = refs.into_iter().filter(|(name, _)| refs::is_valid(name));
+        Ok(valid.filter_map(|(name, target)| Some((name, target.id()?))).collect())
     }
 
     /// Reads the packed refs whose names start with `prefix`.
@@ -123,7 +147,12 @@ impl ShadowDir {
 
     /// Whether the agent is in the middle of a rebase, a merge or the like in this work tree.
     pub fn is_busy(&self, work_tree: &Path) -> bool {
-        OPERATIONS.iter().any(|(file, _)| self.has(work_tree.join(file)))
+        self.operation(work_tree).is_some()
+    }
+
+    /// Names the operation that the agent has begun in this work tree and not finished.
+    pub fn operation(&self, work_tree: &Path) -> Option<&'static str> {
+        OPERATIONS.iter().find(|(file, _)| self.has(work_tree.join(file))).map(|(_, name)| *name)
     }
 
     pub fn head_of(&self, work_tree: &Path) -> Option<Target> {

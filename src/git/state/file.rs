@@ -5,11 +5,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::text::shown;
 
 /// The format version of the ledger, the id map and the seen index.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -24,8 +24,19 @@ pub fn load<T: DeserializeOwned + Default>(file: &Path) -> Result<T> {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(T::default()),
         text => text.context(failed)?,
     };
-    check_version(serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(&text).context(failed)?.version, file)?;
-    Ok(serde_json::from_slice::<Versioned<T>>(&text).context(failed)?.content)
+    let head = serde_json::from_slice::<Versioned<serde::de::IgnoredAny>>(&text).map_err(|_| damaged(file))?;
+    check_version(head.version, file)?;
+    Ok(serde_json::from_slice::<Versioned<T>>(&text).map_err(|_| damaged(file))?.content)
+}
+
+/// Returns the error for a record that cannot be parsed. No other error of this module has the kind `State`.
+pub fn damaged(file: &Path) -> Error {
+    let message = format!(
+        "{} is damaged, so veilfs cannot tell which of the agent's commits have yet to land. The project's repository \
+         has lost nothing. `veilfs run` and `veilfs mount` set the view's repository aside, say where, and make a new one",
+        shown(file)
+    );
+    Error::new(ErrorKind::State, message)
 }
 
 pub fn save<T: Serialize>(file: &Path, content: &T) -> Result<()> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{self, VERSION};
 use crate::error::{Context, Result};
-use crate::git::format::{Id, ShadowId, Target, TreePath};
+use crate::git::format::{Id, Pointer, ShadowId, Target, TreePath};
 use crate::text::shown;
 
 /// A real commit that the shadow has.
@@ -24,6 +24,18 @@ pub struct Exported {
     pub parents: Vec<Id>,
     pub time: i64,
     pub twin: Option<Id>,
+    /// What `Commit::authorship` returns for the commit as the agent sees it.
+    #[serde(default)]
+    pub authorship: u64,
+}
+
+/// A file that LFS stores.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Large {
+    pub path: TreePath,
+    pub real: Pointer,
+    /// The pointer to the content that the agent sees.
+    pub shadow: Pointer,
 }
 
 /// Describes a real blob that was made from a blob of the agent's, so that the agent can be shown what it wrote.
@@ -55,12 +67,21 @@ pub enum Fact {
     #[serde(rename = "lend")]
     Values(TreePath, Id, u64),
     Commit(Id, Exported),
+    /// A real commit whose twin is cut, and a copy of that twin which has its parents.
+    Graft(Id, Id),
+    /// The commit of a submodule that a tree names, and the one that the shadow's tree names.
+    Submodule(TreePath, Id, ShadowId),
+    Large(Large),
+    /// A path at which some version is an archive or database that holds a secret. The shadow has no version of it.
+    Withheld(TreePath),
     /// A real tag object that the shadow has, and its twin if it needs one.
     Tag(Id, Option<Id>),
     /// The object that a tag's ref points at, and the object that it tags. That is `None` if it is not a tag object.
     Tagged(Id, Option<Id>),
     /// The name of a pack that veilfs has put in the shadow.
     Pack(String),
+    /// An object that veilfs has put in the shadow as a loose file.
+    Loose(Id),
     /// A real commit, and the agent's commit that it was made from.
     Landed(Id, ShadowId),
     /// A real commit that is the agent's work, which the agent may therefore rewrite.
@@ -83,9 +104,14 @@ pub struct IdMap {
     /// The trees and blobs that have been put in the shadow.
     pub present: FxHashSet<Id>,
     pub commits: FxHashMap<Id, Exported>,
+    pub grafts: FxHashMap<Id, Id>,
+    pub submodules: FxHashMap<(TreePath, Id), Id>,
+    /// The files in LFS, by the hash that the shadow's pointer has.
+    pub large: FxHashMap<Id, Large>,
     pub tags: FxHashMap<Id, Option<Id>>,
     pub tagged: FxHashMap<Id, Option<Id>>,
     pub packs: Vec<String>,
+    pub loose: Vec<Id>,
     pub own: FxHashSet<Id>,
     pub written: FxHashMap<(TreePath, Id), Written>,
     pub unmasked: FxHashMap<TreePath, Vec<Id>>,
@@ -128,19 +154,24 @@ impl IdMap {
         let mut news = Vec::new();
         // A last line with no end was left by a process that was killed, and is ignored.
         for line in text.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
-            let fact = serde_json::from_slice(line).context(failed)?;
+            let fact = serde_json::from_slice(line).map_err(|_| file::damaged(&path))?;
             match &fact {
                 Fact::Header { version, .. } => {
                     file::check_version(*version, &path)?;
                     self.header = line.to_vec();
                 }
-                Fact::Values(..) | Fact::Source(..) | Fact::Unmasked(..) => news.push(fact.clone()),
+                Fact::Values(..) | Fact::Source(..) | Fact::Unmasked(..) | Fact::Withheld(_) => news.push(fact.clone()),
                 _ => {}
             }
             self.apply(fact);
             self.length += line.len() as u64;
         }
         Ok(news)
+    }
+
+    /// Whether the file holds a generation.
+    pub fn is_stored(&self) -> bool {
+        self.length > 0
     }
 
     /// Starts a new generation, and returns the old one.
@@ -191,6 +222,17 @@ impl IdMap {
         if self.commits.contains_key(&id) { Some(id) } else { self.real_of.get(&id).copied() }
     }
 
+    /// Returns the shadow's id for a real commit or tag, if the shadow has it.
+    pub fn to_shadow(&self, real: Id) -> Option<Id> {
+        let twin = self.commits.get(&real).map(|commit| commit.twin).or_else(|| self.tags.get(&real).copied())?;
+        Some(twin.unwrap_or(real))
+    }
+
+    /// Translates what a real ref points at to the shadow, as far as it is known.
+    pub fn shadow_target(&self, target: &Target) -> Target {
+        target.id().and_then(|id| self.to_shadow(id)).map_or_else(|| target.clone(), Target::Id)
+    }
+
     /// Translates what a ref of the shadow points at to the real repository, as far as it is known.
     pub fn real_target(&self, target: &Target) -> Target {
         target.id().and_then(|id| self.to_real(id)).map_or_else(|| target.clone(), Target::Id)
@@ -226,14 +268,21 @@ impl IdMap {
                 self.real_of.extend(commit.twin.map(|twin| (twin, id)));
                 self.commits.insert(id, commit);
             }
+            Fact::Graft(real, graft) => {
+                self.real_of.insert(graft, real);
+                self.grafts.insert(real, graft);
+            }
+            Fact::Submodule(path, real, ShadowId(shadow)) => drop(self.submodules.insert((path, real), shadow)),
+            Fact::Large(large) => drop(self.large.insert(large.shadow.hash, large)),
             Fact::Values(path, _, values) => return self.value_sets.insert((path, values)),
             Fact::Tag(id, twin) => drop(self.tags.insert(id, twin)),
             Fact::Tagged(id, target) => return self.tagged.insert(id, target).is_none(),
+            Fact::Loose(id) => self.loose.push(id),
             Fact::Pack(name) => self.packs.push(name),
             Fact::Landed(real, ShadowId(shadow)) => return self.real_of.insert(shadow, real) != Some(real),
             Fact::Own(id) if !self.own.insert(id) => return false,
             Fact::Source(path, id) if !self.sources.insert((path.clone(), id)) => return false,
-            Fact::Header { .. } | Fact::Own(_) | Fact::Source(..) => {}
+            Fact::Header { .. } | Fact::Withheld(_) | Fact::Own(_) | Fact::Source(..) => {}
             Fact::Written(path, real, written) => {
                 let key = (path, real);
                 // If the blob was exported with other content, it and the trees above it must be exported again.

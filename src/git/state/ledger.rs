@@ -7,13 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::id_map::IdMap;
-use crate::git::format::{Refs, Target};
+use crate::git::format::{Id, Refs, Target, TreePath};
 
 /// The inode number of the real index file and its ctime in seconds and nanoseconds, if the file exists.
 pub type IndexStamp = Option<(u64, i64, i64)>;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Ledger {
+    /// The version of the shadow's arrangement. A shadow with an older one is rebuilt.
+    pub layout: u32,
     /// The length of the shadow's object ids. It is 0 until there is a shadow.
     pub id_len: usize,
     /// The masker's fingerprint of the policy alone, when the shadow was built.
@@ -32,6 +35,18 @@ pub struct Ledger {
     /// applies only as long as the ref has this value.
     pub yielded: BTreeMap<String, Option<Target>>,
     pub holds: Vec<Hold>,
+    /// Whether any commit of this repository has ever needed a twin.
+    pub has_twins: bool,
+    /// The policy's `git.push` in the sessions that are running.
+    pub push: Vec<String>,
+    /// The real refs that differed from their agreed values when the agent was last in no rebase or merge.
+    pub moved_before: Refs,
+    /// The commit that the user moved to while the agent was in a rebase or merge, and the paths which that changed.
+    pub overtaken: Option<(Id, BTreeSet<TreePath>)>,
+    /// The real refs below `refs/veilfs/` that hold a stash or tag of the agent's, each with its id in the shadow.
+    pub copied: BTreeMap<String, Id>,
+    /// What only the shadow had when the last session ended, worded for the user.
+    pub left: Vec<String>,
 }
 
 /// A held change, with what the exchange needs to land it later.
@@ -42,6 +57,12 @@ pub struct Hold {
     pub name: String,
     /// The ref's value in the shadow, or `None` if the agent has deleted it.
     pub target: Option<Target>,
+    /// A keyed hash of each objection that the description shows. Format 1 has none, and only the first as its reason.
+    #[serde(default)]
+    pub objections: Option<Vec<u64>>,
+    /// The reasons, without the paths that the agent cannot see.
+    #[serde(default)]
+    pub for_agent: String,
 }
 
 /// A change of the agent's that waits for `veilfs review`.
@@ -50,7 +71,7 @@ pub struct Held {
     pub id: String,
     pub branch: String,
     pub reason: String,
-    /// The commits and their paths, masked, on several lines.
+    /// The commits, their paths and their diffs, masked, on several lines.
     pub summary: String,
 }
 

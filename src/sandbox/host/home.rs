@@ -16,8 +16,8 @@ use crate::backing::{Io, Tree};
 use crate::error::{Context, Result};
 use crate::policy::sandbox::Place;
 use crate::programs::TrustedPath;
+use crate::project::Project;
 use crate::sandbox::entries;
-use crate::state::State;
 use crate::text::shown;
 
 /// The git settings that are copied into the private home. None of them holds a credential or runs a program.
@@ -43,9 +43,9 @@ pub(super) fn account_files(user: &str, home: &Path) -> Vec<(&'static str, Strin
 }
 
 /// Creates the private home called `name` if it is missing, and writes the user's current git settings into it.
-pub(super) fn prepare(state: &State, name: &str, places: &Places, user: &str) -> Result<PathBuf> {
-    let home = state.subdir(&format!("homes/{name}"))?;
-    let (config, ignore) = git_settings(&TrustedPath::outside(&places.project), places, user);
+pub(super) fn prepare(project: &Project, name: &str, places: &Places, user: &str) -> Result<PathBuf> {
+    let home = project.state.subdir(&format!("homes/{name}"))?;
+    let (config, ignore) = git_settings(&TrustedPath::of(project), places, user);
     let write = || -> Io<()> {
         let (dir, name) = (open_below(&home, Path::new(""))?, Path::new(".gitconfig"));
         let old = dir.read(name, 1 << 20).unwrap_or_default();
@@ -80,8 +80,8 @@ fn git_settings(path: &TrustedPath, places: &Places, user: &str) -> (String, Vec
             None => {}
         }
     }
-    // An ignore file that lies in the project is skipped, since the agent could have made it a link to a secret.
-    let file = places.expand(&ignore).into_iter().find(|file| !file.starts_with(&places.project));
+    // An ignore file that the agent can write is skipped, since it could have made it a link to a secret.
+    let file = places.expand(&ignore).into_iter().find(|file| !path.is_exposed(file));
     (config, file.and_then(|file| std::fs::read(file).ok()).unwrap_or_default())
 }
 

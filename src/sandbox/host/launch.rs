@@ -168,7 +168,7 @@ fn plan(project: &Project, places: &Places, spec: Spec) -> Result<(Plan, Opening
     let policy = &project.policy.sandbox;
     let kernel = Kernel::check(&policy.optional, hosts.is_some())?;
     let (base, profiles, user) = (Base::load()?, policy.profiles(false)?, home::user_name());
-    let private_home = home::prepare(&project.state, &spec.home, places, &user)?;
+    let private_home = home::prepare(project, &spec.home, places, &user)?;
     let layout = Layout::of(Contents {
         project,
         places,
