@@ -3,7 +3,8 @@
 #
 #   benches/detect/run.sh [--list] [EXAMPLES.jsonl…]
 #
-# --list prints every masked span, to judge by eye. CORPUS names the directory in which the packages are kept.
+# --list prints every masked span instead of the speeds, to judge by eye.
+# CORPUS names the directory in which the packages are kept.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)

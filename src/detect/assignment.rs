@@ -141,8 +141,9 @@ impl<'a> Cursor<'a> {
     fn type_annotation(&mut self) -> bool {
         self.attempt(|cursor| {
             cursor.skip(|byte| byte.is_ascii_alphanumeric() || b"_&[]<>?.| ".contains(&byte))
+                && (!cursor.eat("(") || cursor.skip(|byte| byte.is_ascii_alphanumeric()) && cursor.eat(") "))
                 && cursor.eat("= ")
-                && cursor.at_quote()
+                && (cursor.at_quote() || cursor.rest().starts_with(b"N'"))
         })
     }
 
@@ -180,6 +181,32 @@ impl<'a> Cursor<'a> {
         self.attempt(|cursor| cursor.eat_after_space("<") && cursor.eat_any(names) && cursor.tag_end())
     }
 
+    /// Moves from the end of a name in `<name>…</name>` into the `<value>` that follows it, past any description.
+    fn value_element(&mut self) -> bool {
+        let closed =
+            self.eat("</") && self.eat_any(&["key>", "name>", "Key>", "Name>", "param-name>", "env-entry-name>"]);
+        self.attempt(|cursor| {
+            cursor.tag(&["description", "type", "env-entry-type"])
+                && cursor.skip(|byte| byte != b'<')
+                && cursor.skip(|byte| byte != b'>')
+                && cursor.eat(">")
+        });
+        closed && self.tag(&["string", "value", "Value", "param-value", "env-entry-value"])
+    }
+
+    /// Moves past the first argument of a call such as `env("NAME", "default")`, if a string follows it.
+    fn looked_up_name(&mut self) -> bool {
+        self.attempt(|cursor| {
+            let is_first = cursor.quote().is_some()
+                && cursor.skip(|byte| byte.is_ascii_uppercase() || byte == b'_')
+                && cursor.quote().is_some()
+                && cursor.eat(",");
+            cursor.skip_space();
+            cursor.eat("default=");
+            is_first && cursor.at_quote()
+        })
+    }
+
     /// Moves from the end of a flag to the next item of the list that the flag is in.
     fn next_item(&mut self) -> Option<Link> {
         self.quote();
@@ -208,10 +235,7 @@ impl<'a> Cursor<'a> {
                 self.tag(&["value", "Value"]);
                 return Some(Link::Element);
             }
-            b'<' => {
-                let closed = self.eat_any(&["</key>", "</name>", "</Key>", "</Name>"]);
-                return (closed && self.tag(&["string", "value", "Value"])).then_some(Link::Element);
-            }
+            b'<' => return self.value_element().then_some(Link::Element),
             b'(' => return self.eat("(").then_some(Link::Other),
             b',' | b' ' | b'\n' | b'\r' if self.value_label() => return Some(Link::Colon),
             b',' => return self.eat(",").then_some(if closed { Link::Other } else { Link::Cell }),
@@ -272,6 +296,7 @@ pub(super) fn opening(text: &[u8], name: Range<usize>) -> Option<Opening<'_>> {
         // Formatters move a long string to the next line.
         b'\n' | b'\r' if link != Link::Bare => _ = cursor.attempt(|cursor| cursor.skip_space() && cursor.at_quote()),
         b'<' if link == Link::Element => _ = cursor.eat("<![CDATA["),
+        b'!' if link == Link::Colon => _ = cursor.eat("!!str "),
         // A YAML anchor such as `&name` may stand before the value.
         b'&' if link == Link::Colon => {
             _ = cursor.attempt(|cursor| {
@@ -293,7 +318,9 @@ pub(super) fn opening(text: &[u8], name: Range<usize>) -> Option<Opening<'_>> {
                     && cursor.eat("(")
                     && cursor.at_quote()
             };
-            link = if cursor.attempt(wrapped) { Link::Other } else { link };
+            if cursor.attempt(wrapped) {
+                link = if cursor.looked_up_name() { Link::Fallback } else { Link::Other };
+            }
         }
         _ => {}
     }

@@ -220,7 +220,10 @@ impl Rule {
             range.start -= before.find(tail(&text[..literal.start], 128))?.len();
         }
         let mut prefix = if before.is_none() && !self.any_case { literal.len() } else { 0 };
-        if then.captures_len() > 1 {
+        if let Some(before) = before.as_ref().filter(|before| before.captures_len() > 1) {
+            let group = before.captures(&text[range.start..literal.start])?.get(1)?.range();
+            range = range.start + group.start..range.start + group.end;
+        } else if then.captures_len() > 1 {
             let group = then.captures(rest)?.iter().skip(1).flatten().next()?.range();
             (range, prefix) = (literal.end + group.start..literal.end + group.end, 0);
             if self.check == Check::Password {

@@ -27,10 +27,14 @@ pub(super) fn word_len(before: &[u8], word: &[u8], syntax: Syntax) -> usize {
     let is_markup =
         |&at: &usize| word[at] == b'\\' || word[at] == b'&' && syntax == Syntax::Shell || before.contains(&b'<');
     let mut word = head(word, ends.filter(is_escaped).filter(is_markup).min().unwrap_or(word.len()));
-    let in_quotes = before.iter().filter(|&&byte| byte == b'"').count() % 2 == 1;
-    if syntax == Syntax::Shell && !in_quotes && surplus(word, BRACKETS[0]) != 0 {
-        // To a shell, an unquoted parenthesis is never a part of a word.
-        word = head(word, run(word, |byte| byte != b'(' && byte != b')'));
+    if syntax == Syntax::Shell {
+        // These parentheses open an array, or close a subshell or a pattern of `case`.
+        word = match surplus(word, BRACKETS[0]) {
+            1.. if word.starts_with(b"(") => b"",
+            ..=-1 if surplus(before, BRACKETS[0]) > 0 => head(word, run(word, |byte| byte != b')')),
+            ..=-1 => word.strip_suffix(b")").unwrap_or(word),
+            _ => word,
+        };
     }
     for _ in 0..8 {
         let closes = |pair: (u8, u8)| word.ends_with(&[pair.1]) && surplus(word, pair) < 0 && surplus(before, pair) > 0;

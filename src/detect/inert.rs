@@ -9,13 +9,12 @@ use super::texture::{head, is_filler, is_random, is_strong, is_wordy, pieces, ru
 
 /// Whether `word`, in any case, is one of `words`, which are in lower case with spaces between.
 pub(super) fn listed(words: &str, word: &[u8]) -> bool {
-    let words = words.as_bytes();
+    let (words, Some(first)) = (words.as_bytes(), word.first().map(u8::to_ascii_lowercase)) else { return false };
     let is_at = |at: usize| {
         let after = words.get(at + word.len()).is_none_or(|&byte| byte == b' ');
         after && (at == 0 || words[at - 1] == b' ') && head(&words[at..], word.len()).eq_ignore_ascii_case(word)
     };
-    let first = word.first().filter(|_| !word.contains(&b' '));
-    first.is_some_and(|first| memchr::memchr_iter(first.to_ascii_lowercase(), words).any(is_at))
+    memchr::memchr_iter(first, words).any(is_at) && !word.contains(&b' ')
 }
 
 fn starts_with_any(value: &[u8], prefixes: &str) -> bool {
@@ -46,7 +45,8 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
     };
     let holds = |open: &str, close: &str| value.find(open).is_some_and(|at| value[at..].contains_str(close));
     let is_template = || {
-        let maybe = value.contains_str("$(") || value.contains_str("${") || holds("{", "}") || value.contains_str("%s");
+        let maybe =
+            holds("$(", ")") || holds("$(", " ") || holds("${", ":") || holds("{", "}") || value.contains_str("%s");
         holds("${", "}") || holds("{{", "}}") || holds("#{", "}") || maybe && !is_random(value)
     };
     let variable = value.strip_prefix(b"$").is_some_and(|name| {
@@ -62,9 +62,15 @@ pub(super) fn is_reference(value: &[u8]) -> bool {
         matches!(inner, [b'+', _, .., b'+'] | [b'.', b'$' | b' ', .., b'.'] | [b',' | b')', .., b',' | b'(' | b'+'])
             && !is_strong(inner)
     };
+    // People also write `$` for an `s`, so a variable inside a value must be in capitals or follow a separator.
     let holds_variable = || {
-        let mut names = value.split_str("$").skip(1).map(|rest| &rest[..run(rest, |byte| is_identifier(&[byte]))]);
-        names.any(|name| name.len() >= 8 && words(name).count() > 1 && is_wordy(name)) && !is_random(value)
+        let is_variable = |at: usize| {
+            let name =
+                &value[at + 1..at + 1 + run(&value[at + 1..], |byte| byte.is_ascii_alphabetic() || byte == b'_')];
+            let is_shouted = name.contains(&b'_') && !name.iter().any(u8::is_ascii_lowercase);
+            name.len() >= 6 && is_wordy(name) && (is_shouted || matches!(value[..at], [.., b':' | b'/' | b'=']))
+        };
+        memchr::memchr_iter(b'$', value).any(is_variable) && !is_random(value)
     };
     variable
         || is_between_strings()

@@ -9,9 +9,11 @@ use std::path::Path;
 use bstr::ByteSlice;
 
 use super::inert::listed;
-use super::lone;
-use super::names::Meaning;
+use super::names::{self, Meaning};
 use super::texture::head;
+
+/// Directories in which each file is one secret, whatever its name.
+const SECRET_DIRECTORIES: &str = "secrets .secrets secret credentials .credentials creds passwords tokens";
 
 /// The kind of text in a file. It decides how much a value must look like a secret when its name suggests one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,7 +86,7 @@ impl Kind {
             Syntax::Source if holds_settings(dir, stem, extension) && !is_template(stem) => Layout::Settings,
             Syntax::Text if listed("csv tsv psv tab", extension) && !translated() => Layout::Table,
             Syntax::Text | Syntax::Config if !is_template(stem) => {
-                lone::meaning(dir, name).map_or(Layout::Free, Layout::Lone)
+                lone_meaning(dir, name).map_or(Layout::Free, Layout::Lone)
             }
             _ => Layout::Free,
         };
@@ -162,6 +164,19 @@ fn holds_settings(dir: &[u8], stem: &[u8], extension: &[u8]) -> bool {
         || stem.starts_with(b"settings_")
         || stem.starts_with(b"config.");
     (is_named || dir.rsplit_str("/").take(2).any(is_place)) && !has_word(stem, "test tests spec")
+}
+
+/// Returns the meaning of a file's whole content, if its name or else its directory's says that it is a secret.
+fn lone_meaning(dir: &[u8], name: &[u8]) -> Option<Meaning> {
+    let stem = name.strip_suffix(b".txt").unwrap_or(name);
+    let in_directory = || dir.rsplit_str("/").take(2).any(|part| listed(SECRET_DIRECTORIES, part));
+    let is_plain = !stem[stem.len().min(1)..].contains(&b'.');
+    match names::group_meaning(stem) {
+        // Another extension, as in `password.md`, says that the file is about passwords.
+        Some(meaning) if is_plain || stem.rsplit_str(".").next().and_then(names::meaning).is_some() => Some(meaning),
+        _ => (is_plain && in_directory() && !names::is_descriptive(stem) && !names::is_public_part(stem))
+            .then_some(Meaning::Doubtful),
+    }
 }
 
 fn by_name(name: &[u8], stem: &[u8]) -> Option<Syntax> {

@@ -5,8 +5,8 @@
 //! it, so one of them is probed whether the literal starts at an odd or an even position.
 //!
 //! A probe goes through two tables. The first is small enough to stay in the processor's cache, and lets about one probe
-//! in ten through. The second is large, and lets little else than real windows through. Neither step has a branch that
-//! depends on the text, because a branch that the processor guesses wrong costs as much as ten probes.
+//! in ten through. The second is large, and lets little else than real windows through. The results are gathered as
+//! bits, because a branch that the processor guesses wrong costs as much as ten probes.
 
 use std::ops::Range;
 
@@ -21,8 +21,10 @@ const COARSE_FOLD: u32 = 0x1f1f_1f1f;
 /// This mask also keeps the bit that tells letters from digits and punctuation.
 const FINE_FOLD: u32 = 0x5f5f_5f5f;
 /// How many bytes go through the first table before the second is used.
-const BATCH: usize = 512;
-const PROBES: usize = BATCH / 2;
+const BATCH: usize = 128;
+/// Words that literals share with much code. A window inside one is a poor choice.
+const COMMON: &str = "variable _user_ password keyword _session value default _token_ _test_ _live _auth_ _key_ private \
+    connection function _data: _api_ _dev string _set_ _sec_ create _path_ _info_ secret script _source access _prod";
 const NO_ENTRY: u32 = u32::MAX;
 
 /// The files in which a literal matters. A search with one scope also finds the literals of the scopes above it.
@@ -46,8 +48,8 @@ struct Entry<T> {
 /// A set of literals. Each has an owner, which is told of possible matches and must check them.
 #[derive(Clone)]
 pub(super) struct Literals<T> {
-    /// Both tables hold, for each slot, the widest scope of its literals, or 0 if it has none.
-    coarse: Box<[u8; 1 << COARSE_BITS]>,
+    coarse: Box<[bool; 1 << COARSE_BITS]>,
+    /// For each slot, the widest scope of its literals, or 0 if it has none.
     fine: Box<[u8; 1 << FINE_BITS]>,
     first: FxHashMap<u32, u32>,
     entries: Vec<Entry<T>>,
@@ -65,19 +67,22 @@ fn slot(window: u32, bits: u32) -> usize {
     (u64::from(window).wrapping_mul(0x009e_3779 << 40 | 1 << (40 - bits)) >> (64 - bits)) as usize
 }
 
-/// Scores how rare these bytes are in ordinary text, once they have been folded with `COARSE_FOLD`.
+/// Scores how rare the bytes of a window are in ordinary text.
 fn rarity(bytes: &[u8]) -> usize {
-    let folded: Vec<u8> = bytes.iter().map(|byte| byte & COARSE_FOLD as u8 | 0x60).collect();
-    // The letters are ordered by their frequency in code. A space folds to the backtick, and an underscore to DEL.
-    let rank = |&byte: &u8| memchr::memchr(byte, b"`etsrinaolcdp\x7fumfghbvykwxjqz").unwrap_or(20);
-    let pairs: usize = folded.split(|byte| !byte.is_ascii_lowercase()).map(texture::rare_pairs).sum();
-    folded.iter().map(rank).sum::<usize>() + 12 * pairs
+    let lower = bytes.to_ascii_lowercase();
+    // The bytes are ordered by their frequency in code.
+    let rank = |&byte: &u8| memchr::memchr(byte, b" etsrinaolcdp_umfghbv.ykw:(\"/-xjqz").map_or(40, |rank| 8 + rank);
+    let pairs: usize = lower.split(|byte| !byte.is_ascii_lowercase()).map(texture::rare_pairs).sum();
+    // The end of one word with the start of another is rarer than any part of a word.
+    let joins_words = matches!(lower[..], [_, ref inner @ .., _] if !inner.iter().all(u8::is_ascii_lowercase));
+    let is_common = COMMON.as_bytes().windows(lower.len()).any(|common| common == lower);
+    (lower.iter().map(rank).sum::<usize>() + 20 * pairs + 30 * usize::from(joins_words)) / if is_common { 2 } else { 1 }
 }
 
 impl<T: Copy> Literals<T> {
     pub fn new() -> Self {
         Self {
-            coarse: vec![0; 1 << COARSE_BITS].try_into().expect("the length is the array's"),
+            coarse: vec![false; 1 << COARSE_BITS].try_into().expect("the length is the array's"),
             fine: vec![0; 1 << FINE_BITS].try_into().expect("the length is the array's"),
             first: FxHashMap::with_capacity_and_hasher(14_000, Default::default()),
             entries: Vec::new(),
@@ -86,14 +91,11 @@ impl<T: Copy> Literals<T> {
 
     /// Adds a literal of three bytes or more, by the windows of it that are rarest in text.
     pub fn add(&mut self, literal: &[u8], owner: T, scope: Scope) {
-        let offset = match literal.len() {
-            3 => -1,
-            4 => -i32::from(rarity(&literal[..3]) >= rarity(&literal[1..])),
-            len => {
-                let score = |&at: &usize| rarity(&literal[at..at + 4]).min(rarity(&literal[at + 1..at + 5]));
-                (0..len - 4).max_by_key(score).unwrap_or(0) as i32
-            }
-        };
+        let window = |offset: i32| &literal[offset.max(0) as usize..literal.len().min((offset + 4) as usize)];
+        let score = |&offset: &i32| rarity(window(offset)).min(rarity(window(offset + 1)));
+        // A window that reaches past the literal takes many slots, so only a short literal gets one.
+        let offsets = if literal.len() <= 5 { -1..literal.len() as i32 - 3 } else { 0..literal.len() as i32 - 4 };
+        let offset = offsets.max_by_key(score).unwrap_or(-1);
         self.add_at(literal, offset, owner, scope);
     }
 
@@ -104,52 +106,52 @@ impl<T: Copy> Literals<T> {
             let bytes = [0, 1, 2, 3].map(|index| literal.get((offset + index) as usize).copied());
             for any in (0..32).chain(64..96).take(if bytes.contains(&None) { 64 } else { 1 }) {
                 let window = u32::from_le_bytes(bytes.map(|byte| byte.unwrap_or(any))) & FINE_FOLD;
-                let coarse = &mut self.coarse[slot(window & COARSE_FOLD, COARSE_BITS)];
-                for widest in [coarse, &mut self.fine[slot(window, FINE_BITS)]] {
-                    *widest = (*widest).max(scope as u8);
-                }
+                self.coarse[slot(window & COARSE_FOLD, COARSE_BITS)] = true;
+                let widest = &mut self.fine[slot(window, FINE_BITS)];
+                *widest = (*widest).max(scope as u8);
                 let next = self.first.insert(window, self.entries.len() as u32).unwrap_or(NO_ENTRY);
                 self.entries.push(Entry { owner, offset, next });
             }
         }
     }
 
-    /// Makes the probes in the first `len` bytes of `batch`, and a few more. Returns how many hit, and writes their
-    /// halved positions to `hits`.
+    /// Makes the 64 probes in `batch`, and returns a bit for each one that hit.
     #[inline(never)]
-    fn probe(&self, batch: &[u8; BATCH + 2], len: usize, scope: Scope, hits: &mut [u8; PROBES]) -> usize {
-        let mut count = 0;
-        for group in 0..len.min(BATCH).div_ceil(32) {
-            let bytes: &[u8; 34] = batch[32 * group..].first_chunk().expect("the batch has two spare bytes");
+    fn probe(&self, batch: &[u8; BATCH + 2], scope: Scope) -> u64 {
+        let mut likely = 0;
+        for group in (0..BATCH).step_by(32).rev() {
+            let bytes: &[u8; 34] = batch[group..].first_chunk().expect("the batch has two spare bytes");
             for index in 0..16 {
-                hits[count % PROBES] = (16 * group + index) as u8;
-                let slot = slot(window(bytes, 2 * index) & COARSE_FOLD, COARSE_BITS);
-                count += usize::from(self.coarse[slot] >= scope as u8);
+                let slot = slot(window(bytes, 30 - 2 * index) & COARSE_FOLD, COARSE_BITS);
+                likely = 2 * likely + u64::from(self.coarse[slot]);
             }
         }
-        let mut kept = 0;
-        for index in 0..count.min(PROBES) {
-            let hit = hits[index];
-            hits[kept % PROBES] = hit;
-            let slot = slot(window(batch, 2 * usize::from(hit)) & FINE_FOLD, FINE_BITS);
-            kept += usize::from(self.fine[slot] >= scope as u8);
+        let mut hits = 0;
+        while likely != 0 {
+            let index = likely.trailing_zeros() as usize;
+            likely &= likely - 1;
+            hits |= u64::from(self.fine[slot(window(batch, 2 * index) & FINE_FOLD, FINE_BITS)] >= scope as u8) << index;
         }
-        kept
+        hits
     }
 
     /// Probes the positions in the range `probes`. Calls `report(owner, offset, at)` wherever byte `offset` of a
     /// literal may lie at position `at`. No literal in `scope` is missed, but a report can be a false alarm.
     pub fn search(&self, text: &[u8], probes: Range<usize>, scope: Scope, mut report: impl FnMut(T, isize, usize)) {
         let end = probes.end.min(text.len());
-        let (mut hits, mut padded) = ([0; PROBES], [0; BATCH + 2]);
         for at in (probes.start..end).step_by(BATCH) {
-            let batch = text[at..].first_chunk().unwrap_or_else(|| {
-                padded.fill(0);
-                padded[..text.len() - at].copy_from_slice(&text[at..]);
-                &padded
-            });
-            let count = self.probe(batch, end - at, scope, &mut hits);
-            for index in hits[..count].iter().map(|&hit| 2 * usize::from(hit)).take_while(|index| at + index < end) {
+            let padded;
+            let batch = match text[at..].first_chunk() {
+                Some(batch) => batch,
+                None => {
+                    padded = std::array::from_fn(|index| text.get(at + index).copied().unwrap_or(0));
+                    &padded
+                }
+            };
+            let mut hits = self.probe(batch, scope);
+            while hits != 0 && at + 2 * (hits.trailing_zeros() as usize) < end {
+                let index = 2 * hits.trailing_zeros() as usize;
+                hits &= hits - 1;
                 let mut next = self.first.get(&(window(batch, index) & FINE_FOLD)).copied().unwrap_or(NO_ENTRY);
                 while let Some(entry) = self.entries.get(next as usize) {
                     report(entry.owner, entry.offset as isize, at + index);

@@ -3,26 +3,9 @@
 use bstr::ByteSlice;
 
 use super::found::Found;
-use super::inert::listed;
 use super::names::{self, Meaning};
 use super::texture::{BOM, run};
 use super::value::{self, Bar};
-
-/// Directories in which each file is one secret, whatever its name.
-const DIRECTORIES: &str = "secrets .secrets secret credentials .credentials creds passwords tokens";
-
-/// Returns what the file's name, or else its directory's, says about its content.
-pub(super) fn meaning(dir: &[u8], name: &[u8]) -> Option<Meaning> {
-    let stem = name.strip_suffix(b".txt").unwrap_or(name);
-    let in_directory = || dir.rsplit_str("/").take(2).any(|part| listed(DIRECTORIES, part));
-    let is_plain = !stem[stem.len().min(1)..].contains(&b'.');
-    match names::meaning(stem).or_else(|| names::group_meaning(stem)) {
-        // Another extension, as in `password.md`, says that the file is about passwords.
-        Some(meaning) if is_plain || stem.rsplit_str(".").next().and_then(names::meaning).is_some() => Some(meaning),
-        _ => (is_plain && in_directory() && !names::is_descriptive(stem) && !names::is_public_part(stem))
-            .then_some(Meaning::Doubtful),
-    }
-}
 
 /// Reports the secrets in `text`, which is the whole of a file whose name has this meaning.
 pub(super) fn find(text: &[u8], meaning: Meaning, found: &mut Vec<Found>) {

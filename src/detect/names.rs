@@ -7,37 +7,10 @@ use super::inert::listed;
 use super::texture::{pieces, run_back, tail};
 
 /// Every name that `meaning` accepts holds one of these.
-pub(super) const STEMS: [&str; 30] = [
-    "pass",
-    "pwd",
-    "psw",
-    "pword",
-    "secret",
-    "scrt",
-    "_sec",
-    "token",
-    "_tok",
-    "tkn",
-    "key",
-    "auth",
-    "cred",
-    "psk",
-    "_pat",
-    "_pw",
-    "pw=",
-    "pw:",
-    "pw\"",
-    "pw'",
-    "pw =",
-    "pw>",
-    "salt",
-    "pepper",
-    "jwt",
-    "bearer",
-    "sessid",
-    "sessionid",
-    "_sk",
-    "cookie",
+pub(super) const STEMS: [&str; 31] = [
+    "pass", "pwd", "psw", "pword", "secret", "scrt", "_sec", "token", "_tok", "tkn", "key", "auth", "cred", "psk",
+    "_pat", "_pw", "pw=", "pw:", "pw\"", "pw'", "pw =", "pw>", "salt", "pepper", "jwt", "bearer", "sessid", "session",
+    "_sk", ".sid", "cookie",
 ];
 
 /// What a name says about its value, from the strongest hint at a secret to the weakest.
@@ -83,9 +56,9 @@ const AMBIGUOUS: &str = "primary map group storage bucket project";
 const NAMING: &str = "existing pull tls has is use no";
 /// Before `password` or `secret`, these words make the name an option or an action, as in `update_password`.
 const ACTIONS: &str = "update require requires generate allow skip check validate verify save remember ask prompt enable \
-    disable hide mask rotate manage force expire send get create delete with without needs from";
+    disable hide mask rotate manage force expire send get create delete with without needs";
 /// Before `secret`, these words say what a secret that is kept elsewhere holds, as in `passwordSecret`.
-const CONTENTS: &str = "password credential credentials creds cert certs certificate ca ssl registry config env";
+const CONTENTS: &str = "password credential credentials creds cert certs certificate ca ssl registry config env from";
 /// These may be glued to the front of `pass`, `pw` or `sec`, as in `smtppass`.
 const OWNERS: &str = "db sql mysql pg redis mongo ldap bind smtp mail ftp sftp ssh vpn wifi proxy admin root user my app api \
     client login auth master store key trust require new";
@@ -118,7 +91,7 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
     if spellings.iter().any(|end| stem(end).is_some()) {
         return (!listed("hashed encrypted forgot reset change show has is use no", before)).then(|| password(before));
     }
-    if ["pass", "pw", "pwd", "psw", "passw"].into_iter().any(owned) || listed("sshpass masterauth psk", word) {
+    if ["pass", "pw", "pwd", "psw", "passw"].into_iter().any(owned) || listed("masterauth psk", word) {
         return (!listed(ROUNDS, before)).then(|| password(before));
     }
     if let Some(before) = stem("secret").or_else(|| stem("scrt")) {
@@ -144,7 +117,10 @@ fn last_word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
         || !before.is_empty() && listed("tok sec sk", word) && !listed(HARMLESS, before)
     {
         Some(Meaning::Token)
-    } else if !before.is_empty() && listed("salt", word) {
+    } else if !before.is_empty() && listed("salt", word)
+        || listed("session", word)
+        || listed("connect express", before) && listed("sid", word)
+    {
         Some(Meaning::Key)
     } else {
         (ends("pwd") || ends("pass") || ends("pw")).then_some(Meaning::Doubtful)
@@ -182,12 +158,16 @@ pub(super) fn meaning(name: &[u8]) -> Option<Meaning> {
 
 /// What a name says about each of several values. It may be a plural, as `api_keys` is.
 pub(super) fn group_meaning(name: &[u8]) -> Option<Meaning> {
+    meaning(name).or_else(|| plural_meaning(name))
+}
+
+pub(super) fn plural_meaning(name: &[u8]) -> Option<Meaning> {
     fn singular(word: &[u8]) -> &[u8] {
         let is_plural =
             matches!(word, [.., b'd' | b'y' | b'n' | b't' | b'e', b's'] | [.., b'D' | b'Y' | b'N' | b'T', b'S']);
         if is_plural && !listed("credentials creds", word) { &word[..word.len() - 1] } else { word }
     }
-    meaning(name).or_else(|| meaning_of(name, words(name).map(singular)))
+    words(name).any(|word| singular(word) != word).then(|| meaning_of(name, words(name).map(singular)))?
 }
 
 /// Whether the name is that of a cookie header, or of a list of cookies.

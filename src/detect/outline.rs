@@ -96,9 +96,14 @@ impl<'a> Reader<'a> {
         // For each open bracket, how many keys led to it.
         let mut open = vec![self.keys.len()];
         while let (Some(&byte), Some(&depth)) = (self.text.get(at), open.last()) {
+            if byte <= b' ' || byte == b',' {
+                at += 1;
+                continue;
+            }
             let rest = &self.text[at..];
             let string = self.string(at);
-            let (value, end) = string.clone().unwrap_or_else(|| (at..self.word_end(at), self.word_end(at)));
+            let end = string.as_ref().map_or_else(|| self.word_end(at), |(_, end)| *end);
+            let value = string.clone().map_or(at..end, |(content, _)| content);
             let is_comment = rest.starts_with(b"# ") || rest.starts_with(b"// ");
             at = match byte {
                 _ if is_comment => at + run(rest, |byte| byte != b'\n'),

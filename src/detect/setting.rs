@@ -54,7 +54,7 @@ impl<'a> Setting<'a> {
             return None;
         }
         // Under a plural such as `API_KEYS` or `max_tokens`, only a random value is a secret.
-        let meaning = names::meaning(name).or_else(|| Some(names::group_meaning(name)?.max(Meaning::Token)))?;
+        let meaning = names::meaning(name).or_else(|| Some(names::plural_meaning(name)?.max(Meaning::Token)))?;
         let meaning = names::with_word_before(before, meaning)?;
         let meaning = if syntax == Syntax::Command && value.link != Link::Space { Meaning::Password } else { meaning };
         if is_expansion(before) && value.link == Link::Colon {
@@ -180,14 +180,20 @@ impl<'a> Setting<'a> {
         let is_unescaped = |at: usize| !rest[..at].ends_with(b"\\");
         if enclosing.is_some_and(|outer| {
             self.syntax != Syntax::Text && memchr::memchr_iter(outer, &rest[..len]).any(is_unescaped)
-        }) || ends_string && rest[..len].find_byteset(b",;()[]{}<>?").is_some() && self.before.len() < MAX_BEFORE
+        }) || ends_string
+            && self.syntax.needs_quotes()
+            && rest[..len].find_byteset(b",;()[]{}<>?").is_some()
+            && self.before.len() < MAX_BEFORE
         {
             return None;
         }
         let is_next_key = self.value.below && after.trim_ascii_start().starts_with(b":");
         // In a list of strings, one that ends in `key` does not name the next.
         let call = self.before.trim_end_with(|c| "'\"` \\".contains(c));
-        if link == Link::Other && self.name_quoted && (call.is_empty() || call.ends_with(b",")) {
+        if link == Link::Other
+            && self.name_quoted
+            && (call.is_empty() || call.ends_with(b",") && self.syntax != Syntax::Sample)
+        {
             return None;
         }
         let function =
@@ -195,9 +201,14 @@ impl<'a> Setting<'a> {
         let is_fallback = link == Link::Fallback && self.syntax.needs_quotes()
             || link == Link::Other && self.name_quoted && function.is_some_and(|name| listed(LOOK_UPS, name));
         let bar = if is_fallback && bar == Bar::Any { Bar::Unusual } else { bar };
+        let is_call = link == Link::Other && self.text[self.name_start + self.name.len()] == b'(';
+        let is_defined = link == Link::Other && function.is_some_and(|name| listed("define", name));
+        let bar = if is_defined && self.syntax == Syntax::Source { Bar::Numbered } else { bar };
         let setting = match link {
             _ if is_fallback => true,
-            Link::Other => function.is_some_and(|name| listed("define", name)),
+            Link::Other => {
+                is_defined || is_call && self.syntax == Syntax::Settings && self.before.trim_ascii().is_empty()
+            }
             Link::Cell | Link::Fallback => false,
             Link::Space => quote != b"`" && (self.is_flag() || self.starts_line()),
             _ => closed || len == rest.len(),
@@ -272,6 +283,7 @@ impl<'a> Setting<'a> {
             let line = &rest[..len];
             // The line may hold a YAML tag, alias or collection, or a directive with several arguments.
             let structure = matches!(link, Link::Colon | Link::Argument)
+                && !line.starts_with(b"{{")
                 && matches!(line, [b'!' | b'*' | b'{' | b'[' | b'#', ..])
                 && (!is_mixed(line) || line.contains(&b' ') || line.ends_with(b","));
             let directive =
@@ -298,7 +310,7 @@ impl<'a> Setting<'a> {
         let bar = match link {
             _ if bar == Bar::Random || syntax == Syntax::Command && link != Link::Space => bar,
             // In a program's help, several spaces separate a flag from its description.
-            Link::Space if self.text[..self.value.start].ends_with(b"  ") => Bar::Random,
+            Link::Space if self.is_flag() && self.text[..self.value.start].ends_with(b"  ") => Bar::Numbered,
             Link::Space | Link::Argument
                 if self.is_flag() && !word.starts_with(b"-") && (bar == Bar::Any || !plain) =>
             {
@@ -385,6 +397,12 @@ pub(super) fn find(text: &[u8], name: Range<usize>, value: Opening, syntax: Synt
     if has_scheme || setting.is_byte_array(len) || !is_secret(&rest[..len], meaning, bar) {
         if !is_cut {
             report_items(text, start..start + len, meaning, bar, found);
+        }
+        // A shell joins a string and the word that touches it, as in `"$USER":secret`.
+        if syntax == Syntax::Shell && setting.value.link == Link::Bare && rest[len..].starts_with(b"\"") {
+            let joined = start + len + 1 + run(head(&rest[len + 1..], 4), |byte| b":-_./".contains(&byte));
+            let end = joined + run(head(&text[joined..], JUDGED), |byte| is_base64(byte) || b"-_".contains(&byte));
+            value::report(text, joined..end, meaning, Bar::Random, found);
         }
         return if is_cut && setting.value.quote.is_none() { start + JUDGED / 2 } else { name_end };
     }

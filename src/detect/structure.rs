@@ -83,6 +83,8 @@ pub(super) fn by_parent(
     let is_telling = || value.quote.is_none() && (names::is_cookie(name) || names::group_meaning(name).is_some());
     let leaves = match (value.link, rest) {
         (_, [b'{', b'{', ..]) => return,
+        // An object under `key` alone is nearly always a schema, and there are a great many of those.
+        (_, [b'{', ..]) if name.eq_ignore_ascii_case(b"key") => return,
         (Link::Element, [b'<', ..]) if is_telling() => outlines.in_element(value.start),
         (Link::Colon | Link::Equals | Link::Bare, [b'[' | b'{' | b'(', ..]) if is_telling() => {
             outlines.in_brackets(value.start)
@@ -109,12 +111,17 @@ fn report_children(text: &[u8], name: &[u8], leaves: &[Leaf], syntax: Syntax, fo
         _ => Bar::Random,
     };
     // Below a key such as `auth` or `keys`, most entries are about a credential and are not one.
-    let names_entries = meaning < Meaning::Token || is_plural && meaning == Meaning::Token;
+    let names_entries = meaning < Meaning::Token || meaning == Meaning::Token && (is_plural || spells("cred"));
+    let is_entry = |key| !names::is_descriptive(key) && !names::is_public_part(key);
     for leaf in leaves {
         let counts = match leaf.keys[..] {
             [] => true,
             [key] | [_, key] if listed(VALUES, key) => true,
-            [key] => names_entries && !names::is_descriptive(key) && !names::is_public_part(key),
+            [key] => names_entries && is_entry(key),
+            [outer, key] => {
+                let is_random = is_strong(&text[leaf.value.clone()]);
+                is_plural && meaning == Meaning::Password && is_entry(outer) && is_entry(key) && is_random
+            }
             _ => false,
         };
         // Lists of tokens and keys are common in lexers and tables, and lists of secrets often hold variables' names.
@@ -204,7 +211,8 @@ pub(super) fn by_flag(
     let is_true = head(rest, 4).eq_ignore_ascii_case(b"true");
     let mut siblings = || outlines.around(key_start(text, name.end));
     let is_value = |leaf: &&Leaf| leaf.keys.first().is_some_and(|key| listed(VALUES, key));
-    if !matches!(value.link, Link::Colon | Link::Equals | Link::Bare) {
+    let is_switch = is_true || matches!(rest, [b'f' | b'F' | b'[' | b'{', ..]);
+    if !is_switch || !matches!(value.link, Link::Colon | Link::Equals | Link::Bare) {
         return;
     }
     if is_true && listed(FLAGS, flag) {

@@ -6,7 +6,8 @@ use bstr::ByteSlice;
 
 use super::inert::{self, listed};
 use super::kind::Syntax;
-use super::texture::{head, is_random, run};
+use super::template;
+use super::texture::{head, is_base64, is_random, is_strong, run};
 use super::value::Bar;
 
 pub(super) const RULE: &str = "url-password";
@@ -68,7 +69,14 @@ pub(super) fn credential(text: &[u8], at: usize, syntax: Syntax) -> Option<Range
     };
     let inert = inert::is_reference(password) || inert::is_stand_in(password) || !setting && sample;
     let start = at + user.len() + 1;
-    (!inert).then_some(start..start + password.len())
+    let random_part = || {
+        let mut parts = template::literals(password).into_iter().map(|literal| literal.range);
+        parts.find(|part| {
+            is_strong(&password[part.clone()]) && password[part.clone()].iter().all(|&byte| is_base64(byte))
+        })
+    };
+    let part = if inert { random_part()? } else { 0..password.len() };
+    Some(start + part.start..start + part.end)
 }
 
 /// Returns the length of the token in `token@host`. Sentry's tokens are left alone, because they are public.

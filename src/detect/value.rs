@@ -79,7 +79,7 @@ pub(super) fn is_secret(value: &[u8], meaning: Meaning, bar: Bar) -> bool {
             let list = value.iter().all(|&byte| byte.is_ascii_digit() || byte == b',') && value.contains(&b',');
             value.split_str(" ").count() <= 4 && !list && !inert::is_sentence(value) && !inert::is_toy(value)
         }
-        (Meaning::Password, Bar::Numbered)
+        (Meaning::Password, Bar::Numbered) | (Meaning::Doubtful, Bar::Any | Bar::Unusual | Bar::Numbered)
             if value.len() >= 7 && numbered() && value.find_byteset(b"-_.:/|=(").is_none() =>
         {
             !inert::is_toy(value)
@@ -108,7 +108,8 @@ pub(super) fn is_secret(value: &[u8], meaning: Meaning, bar: Bar) -> bool {
 
 /// Reports the parts of `text[range]` that are secrets although the whole is none, because it holds references.
 pub(super) fn report_parts(text: &[u8], range: Range<usize>, meaning: Meaning, bar: Bar, found: &mut Vec<Found>) {
-    for literal in template::literals(head(&text[range.clone()], JUDGED)) {
+    let whole = head(&text[range.clone()], JUDGED);
+    for literal in template::literals(whole) {
         let part = range.start + literal.range.start..range.start + literal.range.end;
         let value = &text[part.clone()];
         let bar = match bar {
@@ -117,7 +118,7 @@ pub(super) fn report_parts(text: &[u8], range: Range<usize>, meaning: Meaning, b
             _ => Bar::Random,
         };
         let is_word = || literal.is_default || value.find_byteset(b"\"'`()[]{}<>\\").is_none();
-        if is_word() && is_secret(value, meaning, bar) {
+        if is_word() && is_secret(value, meaning, bar) && !inert::is_public(whole) {
             found.push(Found::by_value(text, part, meaning.rule()));
         }
     }

@@ -254,3 +254,22 @@ fn a_token_that_is_glued_into_a_binary_record() {
         }
     }
 }
+
+#[test]
+fn the_spellings_of_php_powershell_sql_and_xml() {
+    check(&[
+        ("a.php", "define('DB_PASSWORD', '«Winter2024»'); ['secret' => env('X', '«{b62:24}»')];"),
+        ("a.ps1", "'«swordfish»' | ConvertTo-SecureString -AsPlainText\n"),
+        ("a.sql", "GRANT ALL ON a TO b IDENTIFIED BY \"«swordfish»\";\nDECLARE @pwd NVARCHAR(50) = N'«{b62:24}»';\n"),
+        ("a.sql", "INSERT INTO settings VALUES (1, 'smtp_password', '«{b62:24}»');"),
+        ("a.xml", "<name>db.password</name><description>x</description><value>«swordfish»</value>"),
+        ("web.xml", "<param-name>password</param-name>\n<param-value>«swordfish»</param-value>"),
+        ("build.gradle.kts", "storePassword(\"«swordfish»\")\n"),
+        (
+            "a.yml",
+            "password: !!str «swordfish»\nsecrets:\n  prod:\n    stripe: «{b62:24}»\ncredentials:\n  a: «{b62:24}»\n",
+        ),
+        ("a.sh", "PASSWORD=\"$USER\":«{b62:24}»\nURL=mongodb://app:${A}«{b62:24}»@db/\n"),
+        ("a.json", r#"[{"name":"connect.sid","value":"«{b62:28}»"},{"name":"_app_session","value":"«{b62:28}»"}]"#),
+    ]);
+}

@@ -29,6 +29,14 @@ fn a_value_ends_before_the_syntax_that_closes_it() {
 }
 
 #[test]
+fn a_password_may_hold_what_looks_like_syntax() {
+    check(&[
+        ("a.yml", "password: «Super$ecretPassword»\ncreate_password: «hunter22»\nMAIL_FROM_PASSWORD: «swordfish»\n"),
+        ("Dockerfile", "ENV PASSWORD=«k9)x!w2q»\nRUN x --password  «hunter22»\n"),
+    ]);
+}
+
+#[test]
 fn a_number_in_a_long_string_gets_no_quotes() {
     let text = format!(r#"{{"log": "{} password=123456 \" password=123456 "}}"#, "word ".repeat(100));
     assert!(serde_json::from_str::<serde_json::Value>(&masked(&engine(), "a.json", &text)).is_ok());
