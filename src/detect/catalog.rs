@@ -114,10 +114,10 @@ fn is_in_symbol(before: &[u8]) -> bool {
     let name =
         tail(before, run_back(tail(before, 4096), |byte| byte.is_ascii_alphanumeric() || b"_$.".contains(&byte)));
     let is_mangled = |part: &[u8]| match part.strip_prefix(b"_") {
-        Some([b'_', b'Z' | b'R', next, ..] | [b'Z' | b'R', next, ..]) => b"NILTXSG123456789".contains(next),
+        Some([b'_', b'Z' | b'R', next, ..] | [b'Z' | b'R', next, ..]) => b"NILTXSGZ123456789".contains(next),
         _ => false,
     };
-    name.split_str(".").any(is_mangled)
+    name.split_str(".").any(is_mangled) || name.starts_with(b"_GLOBAL__")
 }
 
 /// Whether the match at `range`, which has other letters or digits glued to it, is a token all the same.
@@ -125,7 +125,9 @@ fn stands_out(text: &[u8], range: &Range<usize>, prefix: &[u8]) -> bool {
     let (before, after) = (tail(&text[..range.start], 64), head(&text[range.end..], 64));
     let around = [tail(before, run_back(before, is_base64)), head(after, run(after, is_base64))].concat();
     let token = head(&text[range.clone()], 512);
-    let is_in_noise = around.len() >= 40 && texture::is_random(&around);
+    // A short prefix turns up by chance in base64, such as the checksums that Go puts into a program.
+    let is_mixed = around.iter().any(u8::is_ascii_uppercase) && around.iter().any(u8::is_ascii_lowercase);
+    let is_in_noise = around.len() >= 40 && texture::is_random(&around) || is_mixed && texture::is_dense(&around);
     let body = &token[prefix.len()..];
     match is_distinct(prefix) {
         true if !after.first().is_some_and(u8::is_ascii_alphanumeric) => texture::is_random(body),

@@ -75,7 +75,7 @@ fn rarity(bytes: &[u8]) -> usize {
     let pairs: usize = lower.split(|byte| !byte.is_ascii_lowercase()).map(texture::rare_pairs).sum();
     // The end of one word with the start of another is rarer than any part of a word.
     let joins_words = matches!(lower[..], [_, ref inner @ .., _] if !inner.iter().all(u8::is_ascii_lowercase));
-    let is_common = COMMON.as_bytes().windows(lower.len()).any(|common| common == lower);
+    let is_common = str::from_utf8(&lower).is_ok_and(|lower| COMMON.contains(lower));
     (lower.iter().map(rank).sum::<usize>() + 20 * pairs + 30 * usize::from(joins_words)) / if is_common { 2 } else { 1 }
 }
 
@@ -84,7 +84,7 @@ impl<T: Copy> Literals<T> {
         Self {
             coarse: vec![false; 1 << COARSE_BITS].try_into().expect("the length is the array's"),
             fine: vec![0; 1 << FINE_BITS].try_into().expect("the length is the array's"),
-            first: FxHashMap::with_capacity_and_hasher(14_000, Default::default()),
+            first: FxHashMap::with_capacity_and_hasher(24_000, Default::default()),
             entries: Vec::new(),
         }
     }

@@ -14,8 +14,8 @@ pub(super) fn find(text: &[u8], meaning: Meaning, found: &mut Vec<Found>) {
         // These are the sizes of raw keys.
         return found.push(Found::by_value(text, 0..text.len(), meaning.rule()));
     }
-    // A key block has a detector of its own, and a certificate is public.
-    if text.contains_str("--BEGIN ") {
+    // A key block has a detector of its own, a certificate is public, and a script is named for what it does.
+    if text.contains_str("--BEGIN ") || text.starts_with(b"#!/") {
         return;
     }
     let mut values = Vec::new();

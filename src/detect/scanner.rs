@@ -61,7 +61,10 @@ impl Pass {
         let last = text.len() < self.window_len();
         let end = if last { text.len() } else { self.block + BLOCK };
         if self.base == 0 && self.block == 0 {
-            self.syntax = self.syntax.refined(text);
+            // An export may pad its cells with zero bytes, and is a table all the same.
+            if self.layout != Layout::Table {
+                self.syntax = self.syntax.refined(text);
+            }
             if let Layout::Lone(meaning) = self.layout
                 && last
             {

@@ -104,6 +104,10 @@ pub(super) fn by_parent(
 fn report_children(text: &[u8], name: &[u8], leaves: &[Leaf], syntax: Syntax, found: &mut Vec<Found>) {
     let Some(meaning) = names::group_meaning(name) else { return };
     let is_plural = names::meaning(name).is_none();
+    // In code, a table under `password` is more often about passwords than of them.
+    if syntax.is_code() && !is_plural {
+        return;
+    }
     let spells = |word| name.to_ascii_lowercase().contains_str(word);
     let bar = match Bar::of(syntax) {
         Bar::Any if is_plural && spells("password") => Bar::Any,

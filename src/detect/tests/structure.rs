@@ -134,6 +134,7 @@ fn a_column_under_a_telling_header() {
             "user,password,note\nann,«swordfish»,x\n\nbo,\"«a,\"\"b c»\",\"two\nlines\"\ncy,$2b$12${b62:53},x\ndi,«plain»",
         ),
         ("a.csv", "\u{feff}Export;;\n\"User\";\"API Key\";\"Key ID\"\nann; «{b62:24}» ;{b62:24}\n"),
+        ("a.csv", "user,password\nann\0\0,«swordfish»\n"),
         ("a.tsv", "password\tuser\n«swordfish»\tann\n\tbo\n"),
         ("a.csv", "Password export\n\nuser,password\nann,«swordfish»\n"),
         ("a.csv", "password\n«swordfish»\n"),

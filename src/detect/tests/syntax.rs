@@ -95,3 +95,17 @@ fn options_names_of_secrets_and_versions_stay() {
         ("a.sh", "echo \"  --create-account-key     Create a key\"\n"),
     ]);
 }
+
+#[test]
+fn installed_programs_stay() {
+    check(&[
+        (
+            "node",
+            "\x7fELF\0_ZZN10napi_env__14CallIntoModuleIRZN15node_napi_env__13CallFinalizerILb0EEEvPFvPS_PvS4_ES4_\0",
+        ),
+        ("node", "\x7fELF\0_GLOBAL__sub_I__ZN15node_napi_env__C2EN2v85LocalINS0_7ContextEEERKNSt7__cxx1112basic_\0"),
+        ("terraform", "\x7fELF\0v1.2.2\th1:{b62:17}LTAI{b62:22}=\n"),
+        ("pass", "#!/bin/sh\nBASE64=\"base64\"\n"),
+        ("a.pl", "%sums = ('password' => ['{hex:32}'], 'auth' => ['{hex:32}']);"),
+    ]);
+}
