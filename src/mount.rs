@@ -16,6 +16,7 @@ use crate::project::Project;
 use crate::session::{Options, Outcome, Session};
 use crate::state::Keeper;
 use crate::sys::sentry::{self, Sentry};
+use crate::task;
 use crate::text::shown;
 
 /// How long processes that still use a detached view get to finish.
@@ -75,7 +76,16 @@ impl Mount {
         let messages = open().context(|| format!("cannot open {}", shown(&path)))?;
 
         let MountOptions { read_only, no_redact, allow_other, .. } = *options;
-        let session = Session::start(&project, Options { read_only, no_redact, allow_other, ..Options::default() })?;
+        let session = Session::start(
+            &project,
+            Options {
+                read_only,
+                no_redact,
+                allow_other,
+                known: task::readable_secrets(&project),
+                ..Options::default()
+            },
+        )?;
         let store = session.masker().store.clone();
         let keeper = Keeper::start(&project.state, move || store.keep())?;
         let ended = Arc::new(Ended::default());

@@ -17,6 +17,7 @@ use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
 use crate::project::Project;
 use crate::role::Role;
+use crate::secret::Secret;
 use crate::sys::sentry::Sentry;
 use crate::text::{count, shown};
 use crate::view::{self, Git, Outside, Repositories, View};
@@ -32,6 +33,8 @@ pub(crate) struct Options {
     pub role: Role,
     /// For a task, the name under which it keeps its own private directories.
     pub task: Option<String>,
+    /// Values to mask in addition to those that the project's files give.
+    pub known: Vec<Secret>,
 }
 
 /// What happened while a view was served.
@@ -61,10 +64,11 @@ impl Session {
         let (mut project, outside) = (project.clone(), Outside::new());
         let (masker, found, repositories) = loop {
             let masker = Arc::new(Masker::open(&project, !options.no_redact, options.role)?);
+            masker.known.learn(options.known.clone());
             let repositories = Mutex::new(Vec::new());
             // Each directory is watched before it is listed, so that no protected file slips in between.
             let found = masker.survey(Path::new(""), &|path, dir, stat| {
-                outside.add(path, dir, stat);
+                outside.add_listed(path, dir, stat);
                 if Stat::at(dir, ".git".as_ref()).is_ok() && masker.protected.verdict(path, true).cover != Cover::Hidden
                 {
                     repositories.lock().push(path.to_owned());

@@ -1,5 +1,7 @@
 //! Splits a dotenv file into entries. Where the dialects disagree, it takes the reading with the longest value.
 
+pub(super) mod dialects;
+
 use std::ops::Range;
 
 use bstr::ByteSlice;

@@ -22,6 +22,36 @@ const MAX_HELD: usize = 64 << 10;
 /// Stands in for the rest of an unfinished word, to see whether that could become a secret.
 const CONTINUATION: &[u8] = b"q7Zx4Kw9Jv2Hn5Bt8Gm3Lc6Rd1Fy0Ws7Xq4Zk9Vj2Nh5Tb8Mg3Cl6Dr1";
 
+/// Where the last line of a file may have begun a secret, by three standards from the narrowest to the widest.
+pub(crate) struct Unfinished {
+    /// A rule would find a secret there if the text went on, or the last word looks random.
+    pub like_secret: Option<usize>,
+    /// The last word is not spelled as words are.
+    pub odd_word: Option<usize>,
+    pub any_word: Option<usize>,
+}
+
+impl Engine {
+    /// Judges a last `line` that has no end. Call this on an engine without known values, so that the answer tells nothing
+    /// about them.
+    pub fn unfinished(&self, line: &[u8]) -> Unfinished {
+        let end = line.len();
+        let word = end - run_back(line, |byte| byte > b' ' && !is_quote(byte) && !b"()[]{}<>,;".contains(&byte));
+        let by_rule = ["\n", "\"\n", "'\n", "@db/\n", "</a>\n"].into_iter().filter_map(|closing| {
+            let (continued, mut found) = ([line, CONTINUATION, closing.as_bytes()].concat(), Vec::new());
+            self.search(&continued, 0..continued.len(), Syntax::Text, 0, &mut found);
+            found.into_iter().find(|one| one.range.end > end).map(|one| one.range.start)
+        });
+        let by_prefix = search::first_prefix(&[line, CONTINUATION].concat(), word);
+        let like_secret =
+            by_rule.chain(by_prefix).chain(is_random(&line[word..]).then_some(word)).min().filter(|&at| at < end);
+        let has = |class: fn(&u8) -> bool| line[word..].iter().skip(1).any(class);
+        let is_odd = has(u8::is_ascii_alphabetic) && (has(u8::is_ascii_digit) || has(u8::is_ascii_uppercase));
+        let earliest = |other: Option<usize>| like_secret.into_iter().chain(other).min();
+        Unfinished { like_secret, odd_word: earliest(is_odd.then_some(word)), any_word: earliest(Some(word)) }
+    }
+}
+
 pub(crate) struct Stream {
     engine: Engine,
     /// Recent output, as it came. The first `released` bytes have been passed on.

@@ -37,6 +37,11 @@ impl CheckedBytes<'_> {
         Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
     }
 
+    /// Whether the last block is as it was, as it is in a file that has only been appended to.
+    pub fn is_end_unchanged(&self) -> bool {
+        matches!(self.read(self.size.saturating_sub(BLOCK as u64)..self.size, &mut Vec::new()), Ok(Some(_)))
+    }
+
     /// The real bytes of `range`, as far as the file reaches.
     pub fn real(&self, range: Range<u64>) -> Answer<Vec<u8>> {
         fault::check_caller()?;

@@ -60,10 +60,10 @@ impl Masker {
     }
 
     fn pass_over(&self, path: &Path, real: &[u8]) -> Answer<(Pass<'_>, Option<Arc<Record>>)> {
-        let scanners = vec![self.known.current_engine()?.scanner(path)];
+        let searches = self.searches(&*self.known.current_engine()?, &[path]);
         let record = self.store.cached().files.get(&path.into()).cloned();
         let history = if record.is_some() { self.history_of(path) } else { Vec::new() };
-        let mut pass = Pass::new(&self.store, scanners, Vec::new()).with_record(record.clone(), history, 0)?;
+        let mut pass = Pass::new(&self.store, searches, Vec::new()).with_record(record.clone(), history, 0)?;
         pass.feed(0, real);
         Ok((pass, record))
     }

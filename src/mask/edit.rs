@@ -151,6 +151,10 @@ impl<'a> Edit<'a> {
     /// Takes in a change from `offset` on that should have left the file `size` long.
     fn changed(&mut self, offset: u64, size: u64, change: Option<Forecast>) -> Io<()> {
         let before = std::mem::replace(&mut self.stat, self.file.stat()?);
+        let known = &self.file.masker.known;
+        if self.file.scanned && known.passwords().is_some() {
+            known.unsearched.lock().insert(self.stat.id);
+        }
         self.mask.changed(offset, &before, &self.stat, change.filter(|_| self.stat.size == size));
         Ok(())
     }

@@ -11,13 +11,14 @@ use super::blocks::{self, BLOCK, Forecast, Hashes};
 use super::checked::{CheckedBytes, room};
 use super::masker::Masker;
 use super::open_file::{OpenFile, QUICK};
-use super::pass::{Content, Pass, Scanned};
+use super::pass::{Content, Pass, Scanned, Searches};
 use super::saved::Saved;
 use super::spans::{overlapping, overlay};
+use super::unfinished::{Doubt, Growth, Tail};
 use super::withheld::{self, Sniffer};
 use crate::backing::{self, Errno, Io, Stamp, Stat};
 use crate::container::{Outcome, Withheld};
-use crate::detect::{Engine, Scanner, Span};
+use crate::detect::{Engine, Span};
 use crate::fault::{Answer, Fault};
 use crate::secret::Secret;
 use crate::store::{Lock, Record};
@@ -29,7 +30,7 @@ const RESUMABLE: u64 = 1 << 20;
 const UNSETTLED: u64 = 256 << 10;
 
 /// The scanners as they were at an offset, which is the end of a block.
-struct Resume(u64, Vec<Scanner>);
+struct Resume(u64, Searches);
 
 /// Why the bytes outside the masked spans are safe to serve.
 #[derive(Default)]
@@ -77,6 +78,8 @@ pub(crate) struct FileMask {
     /// The last scan found the file to be a container.
     pub(super) is_container: bool,
     unopened: Option<&'static str>,
+    /// The last span covers an end that another process may still be writing.
+    unfinished: Option<(Doubt, Growth)>,
 }
 
 impl FileMask {
@@ -213,6 +216,11 @@ impl FileMask {
         if file.scanned {
             file.masker.known.current_engine()?;
         }
+        if !self.is_written()
+            && self.unfinished.is_some_and(|(was, growth)| file.doubt_of_end(stat, growth) != Some(was))
+        {
+            self.doubt();
+        }
         if self.describes(stat) && self.follows_rules(file) { Ok(()) } else { self.scan(file, None, 0..0).map(drop) }
     }
 
@@ -267,7 +275,7 @@ impl FileMask {
         {
             return Ok(self.withhold(withheld, stat.stamp(), engine));
         }
-        let from = self.resume_offset(file, &stat, &wanted)?;
+        let from = self.resume_offset(file, &stat, &wanted);
         file.allow_reading(stat.size - from)?;
         if held.is_none() && self.is_written() && self.describes(&stat) {
             // Only the known values have changed. The scan must not take the agent's own secrets for the user's.
@@ -279,20 +287,24 @@ impl FileMask {
         let (scanners, blocks) = match (self.resume.take().filter(|_| from > 0), self.checked.hashes()) {
             (Some(resume), Some(hashes)) => (resume.1, (0..from / BLOCK as u64).map(|it| hashes.get(it)).collect()),
             _ => {
-                let names = masker.protected.names_to_scan(file.path, &stat);
-                (names.iter().map(|name| engine.scanner(name)).collect(), Vec::new())
+                let mut searches = masker.searches(&engine, &masker.protected.names_to_scan(file.path, &stat));
+                searches.passwords.take_if(|_| self.may_hold_guess(file, &stat));
+                (searches, Vec::new())
             }
         };
         // Stored values are searched from a block before the spans that are found anew, since one may start there.
         let start = if record.is_some() { settled.saturating_sub(BLOCK as u64) } else { from };
         let history = if record.is_some() { masker.history_of(file.path) } else { Vec::new() };
         let mut pass = Pass::new(&masker.store, scanners, blocks).with_record(record.clone(), history, start)?;
+        let has_grown = matches!(self.checked, Checked::Scanned(_)) && (1..stat.size).contains(&self.stamp.size);
+        let has_grown = has_grown && self.checked_bytes(file).is_some_and(|bytes| bytes.is_end_unchanged());
         self.checked = Checked::No;
 
-        let (mut captured, mut sniffer) = (Vec::new(), Sniffer::default());
+        let (mut captured, mut sniffer, mut tail) = (Vec::new(), Sniffer::default(), Tail::default());
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
             file.each_chunk(range, |offset, chunk| {
                 pass.feed(offset, chunk);
+                tail.feed(chunk);
                 sniffer.feed(file.path, stat.size, offset, chunk);
                 let clip = |at: u64| (at.saturating_sub(offset) as usize).min(chunk.len());
                 captured.extend_from_slice(&chunk[clip(wanted.start)..clip(wanted.end)]);
@@ -314,7 +326,7 @@ impl FileMask {
         }
         let earlier = self.spans[overlapping(&self.spans, 0..settled)].to_vec();
         let (format, mut unopened) = (sniffer.format(file.path), None);
-        let Scanned { spans, blocks, .. } = match format {
+        let Scanned { mut spans, blocks, .. } = match format {
             None => pass.finish(file.path, Content::File(earlier, settled))?,
             Some(_) if from > 0 => {
                 // What was appended has made it a container, which is judged whole.
@@ -329,6 +341,13 @@ impl FileMask {
                 }
             },
         };
+        let mut unfinished = None;
+        if format.is_none() && tail.is_open() && size > 0 {
+            let now = file.stat()?;
+            let growth = if has_grown || now.stamp() != stat.stamp() { Growth::Seen } else { Growth::NotSeen };
+            let doubt = file.doubt_of_end(&now, growth).filter(|&doubt| tail.mask(file, size, doubt, &mut spans));
+            unfinished = doubt.map(|doubt| (doubt, growth));
+        }
         let mut saved = self.saved.take().filter(|_| from > 0);
         saved
             .iter_mut()
@@ -336,7 +355,7 @@ impl FileMask {
         let (checked, engine, resumed) = (Checked::Scanned(blocks.into()), Some(engine), from > 0);
         *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, saved, record, ..Self::default() };
         (self.stamp.size, self.stale_pages) = (size, true);
-        (self.is_container, self.unopened) = (format.is_some(), unopened);
+        (self.is_container, self.unopened, self.unfinished) = (format.is_some(), unopened, unfinished);
         if !self.spans.is_empty() && size < RESUMABLE {
             // The user may rewrite the file between the agent's read and its save, which must still get these values.
             let again = || self.checked_bytes(file)?.real(0..size).ok();
@@ -369,13 +388,13 @@ impl FileMask {
     }
 
     /// The offset from which a scan can go on, if the file looks as if it has only been appended to, and otherwise 0.
-    fn resume_offset(&self, file: &OpenFile, stat: &Stat, wanted: &Range<u64>) -> Io<u64> {
-        let (Some(bytes), Some(resume)) = (self.checked_bytes(file), &self.resume) else { return Ok(0) };
+    fn resume_offset(&self, file: &OpenFile, stat: &Stat, wanted: &Range<u64>) -> u64 {
+        let (Some(bytes), Some(resume)) = (self.checked_bytes(file), &self.resume) else { return 0 };
         let appended = self.follows_rules(file)
             && stat.size >= bytes.size.max(resume.0)
             && (wanted.is_empty() || wanted.start >= resume.0)
-            && bytes.read(bytes.size.saturating_sub(BLOCK as u64)..bytes.size, &mut Vec::new())?.is_some();
-        Ok(if appended { resume.0 } else { 0 })
+            && bytes.is_end_unchanged();
+        if appended { resume.0 } else { 0 }
     }
 
     /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.

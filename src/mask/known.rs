@@ -9,6 +9,8 @@ use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::given::Given;
+use super::passwords::Passwords;
+use crate::backing::FileId;
 use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::fault::Answer;
@@ -30,6 +32,9 @@ pub(crate) struct KnownValues {
     /// The store's known values as they were last learnt.
     from_store: RwLock<Vec<Secret>>,
     engine: RwLock<Arc<Engine>>,
+    passwords: RwLock<Option<Arc<Passwords>>>,
+    /// The files that the agent has written since they were last searched for its guesses at those passwords.
+    pub(super) unsearched: Mutex<FxHashSet<FileId>>,
     on_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
@@ -42,6 +47,8 @@ impl KnownValues {
             values: Mutex::default(),
             from_store: RwLock::default(),
             engine,
+            passwords: RwLock::default(),
+            unsearched: Mutex::default(),
             on_change: OnceLock::new(),
         }
     }
@@ -49,6 +56,11 @@ impl KnownValues {
     /// The rules together with the values that are known so far.
     pub fn engine(&self) -> Engine {
         Engine::clone(&self.engine.read())
+    }
+
+    /// The human passwords that are known so far. The engine is replaced whenever they change.
+    pub(super) fn passwords(&self) -> Option<Arc<Passwords>> {
+        self.passwords.read().clone()
     }
 
     /// Whether no value has been learnt since `engine` was handed out.
@@ -75,6 +87,9 @@ impl KnownValues {
 
     /// Adds known values for this session.
     pub fn learn(&self, values: Vec<Secret>) {
+        if values.is_empty() {
+            return;
+        }
         self.values.lock().own.extend(values.iter().map(|value| self.store.hash(&[value.expose()])));
         self.add(values);
     }
@@ -90,12 +105,18 @@ impl KnownValues {
         }
         let mut known = self.values.lock();
         let before = known.by_hash.len();
+        let is_password = |value: &&Secret| Engine::is_human_password(value.expose());
+        let is_new = |value: &Secret| !known.by_hash.contains_key(&self.store.hash(&[value.expose()]));
+        let any_new_password = values.iter().filter(is_password).any(is_new);
         known.by_hash.extend(values.into_iter().map(|value| (self.store.hash(&[value.expose()]), value)));
         if known.by_hash.len() == before {
             return;
         }
         let engine = self.rules.with_known(&Vec::from_iter(known.by_hash.values().cloned()));
-        if engine.fingerprint() == self.engine.read().fingerprint() {
+        if any_new_password {
+            let passwords: Vec<&Secret> = known.by_hash.values().filter(is_password).collect();
+            *self.passwords.write() = Passwords::new(&self.store, &passwords).map(Arc::new);
+        } else if engine.fingerprint() == self.engine.read().fingerprint() {
             return;
         }
         *self.engine.write() = Arc::new(engine);

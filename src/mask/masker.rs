@@ -7,6 +7,8 @@ use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::known::KnownValues;
+use super::pass::Searches;
+use super::passwords::PasswordSearch;
 use super::protected::Protected;
 use super::survey::{Enter, Found};
 use crate::backing::Tree;
@@ -42,7 +44,7 @@ impl Masker {
         super::given::mend(&store, project, &rules);
         Ok(Self {
             project: project.clone(),
-            protected: Protected::new(project, rules.clone())?,
+            protected: Protected::new(project, rules.clone(), Some(store.clone()))?,
             known: KnownValues::new(store.clone(), rules),
             store,
             masks: masks && project.policy.redact.enabled,
@@ -68,9 +70,19 @@ impl Masker {
         found
     }
 
+    /// The searches that a file with these names needs.
+    pub(super) fn searches(&self, engine: &Engine, names: &[impl AsRef<Path>]) -> Searches {
+        let passwords = self.known.passwords().zip(names.first());
+        Searches {
+            scanners: names.iter().map(|name| engine.scanner(name.as_ref())).collect(),
+            passwords: passwords.map(|(passwords, name)| PasswordSearch::new(passwords, name.as_ref())),
+        }
+    }
+
     /// A number that changes whenever the same content might be masked differently.
     pub fn fingerprint(&self) -> u64 {
-        self.fingerprint_with(&self.known.current_engine().unwrap_or_else(|_| self.known.engine().into()))
+        let passwords = self.known.passwords().filter(|_| self.masks).map_or(0, |passwords| passwords.fingerprint());
+        self.fingerprint_with(&self.known.current_engine().unwrap_or_else(|_| self.known.engine().into())) ^ passwords
     }
 
     /// As [`Self::fingerprint`], but it stays the same when known values are added.

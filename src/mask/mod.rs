@@ -20,18 +20,22 @@ mod naming;
 mod open_file;
 mod own;
 mod pass;
+mod passwords;
 mod protected;
 mod renames;
 mod restorable;
 mod saved;
+mod sources;
 mod spans;
 mod splice;
 mod stores;
 mod survey;
+mod unfinished;
 mod withheld;
 mod writable;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::backing;
 use crate::detect::Engine;
@@ -49,19 +53,20 @@ pub(crate) use writable::Writable;
 
 /// The policy's engine, with the project's known values. It creates no state.
 pub(crate) fn engine_for(project: &Project) -> Result<Engine> {
-    let store = Store::exists(&project.state).then(|| Store::open(&project.state)).transpose()?;
+    let store = Store::exists(&project.state).then(|| Store::open(&project.state)).transpose()?.map(Arc::new);
     let key = match &store {
         Some(store) => store.key(),
         None => backing::random().context(|| "cannot get random bytes")?,
     };
     let engine = project.policy.redact.engine(key)?;
     store.iter().for_each(|store| given::mend(store, project, &engine));
-    let mut values = Protected::new(project, engine.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
+    let mut values =
+        Protected::new(project, engine.clone(), store.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
     values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
     Ok(engine.with_known(&values))
 }
 
 /// The hidden and emptied paths, those reached through links included.
 pub(crate) fn survey(project: &Project, engine: &Engine) -> Result<Vec<(PathBuf, Verdict)>> {
-    Ok(Protected::new(project, engine.clone())?.survey(Path::new(""), &|_, _, _| {}).paths)
+    Ok(Protected::new(project, engine.clone(), None)?.survey(Path::new(""), &|_, _, _| {}).paths)
 }

@@ -9,9 +9,10 @@ use super::blocks::{self, BLOCK};
 use super::file::{Checked, FileMask};
 use super::open_file::OpenFile;
 use super::pass::{self, Pass, Scanned};
+use super::passwords::{self, GUESSED, PasswordSearch};
 use super::saved::Placeholders;
 use super::spans::overlapping;
-use crate::backing::Errno;
+use crate::backing::{Errno, Stat};
 use crate::detect::Span;
 use crate::fault::Answer;
 use crate::role::Role;
@@ -19,13 +20,22 @@ use crate::store::{Exact, Record};
 
 /// In a larger file that is no container, the agent's own secrets read back only until the next mount.
 const LARGEST: u64 = 4 << 20;
+/// A larger file is taken to hold a guess at a password, without being read.
+const LARGEST_SEARCHED: u64 = 64 << 20;
 /// One call can make a sparse file of any size, and even the hashes of its holes take time to go through.
 const LARGEST_CONTAINER: u64 = 64 << 30;
 
 impl FileMask {
     /// Scans a file that the agent has written, and records the findings in it as the agent's own.
     pub fn record_own_secrets(&mut self, file: &OpenFile) -> Answer<()> {
-        let (store, stat) = (&file.masker.store, file.stat()?);
+        let stat = file.stat()?;
+        self.record_findings(file, stat)?;
+        file.masker.known.unsearched.lock().remove(&stat.id);
+        Ok(())
+    }
+
+    fn record_findings(&mut self, file: &OpenFile, stat: Stat) -> Answer<()> {
+        let store = &file.masker.store;
         let has_values = !self.spans.is_empty() || file.has_stored_values(&stat);
         let Some(engine) = self.engine.clone().filter(|_| self.is_written() && self.describes(&stat)) else {
             return Ok(());
@@ -41,11 +51,11 @@ impl FileMask {
             return self.record_own_container(file);
         }
         if stat.size > LARGEST {
-            return Ok(());
+            return self.record_guess_in_large(file, &stat);
         }
-        let mut pass = Pass::new(store, vec![engine.scanner(file.path)], Vec::new());
+        let mut pass = Pass::new(store, file.masker.searches(&engine, &[file.path]), Vec::new());
         file.each_chunk(0..stat.size, |offset, chunk| pass.feed(offset, chunk))?;
-        let Scanned { spans: mut own, blocks, digest } = pass.findings();
+        let Scanned { spans: mut own, blocks, digest, passwords } = pass.findings();
         if !self.checked.hashes().is_some_and(|hashes| hashes.agree(0, blocks.iter().copied())) {
             // Some of it is another process's, so none of it is taken for the agent's.
             self.doubt();
@@ -55,6 +65,11 @@ impl FileMask {
         own.retain(|found| {
             !self.spans[overlapping(&self.spans, found.start..found.end())].iter().any(|it| place(it) == place(found))
         });
+
+        let has_guess = has_guess(&passwords, &self.spans);
+        if has_guess {
+            record_guess(file, &stat)?;
+        }
 
         let lock = (has_values || !own.is_empty()).then(|| file.lock(&stat)).transpose()?;
         if !self.describes(&file.stat()?) {
@@ -73,12 +88,35 @@ impl FileMask {
             store.update(|contents, batch| {
                 let mut record = contents.at(file.path);
                 record.own = own.iter().filter(|it| pass::may_be_own(it)).map(|it| xxh3_64(&it.placeholder)).collect();
+                record.own.extend(has_guess.then_some(GUESSED));
                 record.exact = Some(exact);
                 batch.file(contents, file.path.into(), record);
             })?;
         }
         self.checked = Checked::Scanned(blocks.into());
         Ok(())
+    }
+
+    /// Whether the file may hold the agent's guess at a password although the record of its path does not say so.
+    pub(super) fn may_hold_guess(&self, file: &OpenFile, stat: &Stat) -> bool {
+        let (store, is_new) = (&file.masker.store, self.engine.is_none());
+        let alias = passwords::alias_of(store, stat);
+        // A new mask, such as `explain` makes, does not know what the agent has just written.
+        (is_new && file.masker.known.unsearched.lock().contains(&stat.id))
+            || (stat.nlink == 0 && self.is_written())
+            || store.cached().at(&alias).own.contains(&GUESSED)
+    }
+
+    fn record_guess_in_large(&self, file: &OpenFile, stat: &Stat) -> Answer<()> {
+        let Some(passwords) = file.masker.known.passwords() else { return Ok(()) };
+        if stat.size <= LARGEST_SEARCHED {
+            let mut search = PasswordSearch::new(passwords, file.path);
+            file.each_chunk(0..stat.size, |_, chunk| search.feed(chunk))?;
+            if !has_guess(&search.finish(), &self.spans) {
+                return Ok(());
+            }
+        }
+        record_guess(file, stat)
     }
 
     /// Records that the agent knows all of this container, so that no later scan withholds it. The file is not read. The
@@ -93,4 +131,23 @@ impl FileMask {
         (self.checked, self.is_container) = (Checked::Scanned(std::mem::take(hashes)), true);
         Ok(())
     }
+}
+
+/// Whether the agent has written one of the `copies` of a password, as opposed to keeping a masked one.
+fn has_guess(copies: &[Span], masked: &[Span]) -> bool {
+    let covers = |span: &Span, copy: &Span| span.start <= copy.start && copy.end() <= span.end();
+    copies.iter().any(|copy| !masked[overlapping(masked, copy.start..copy.end())].iter().any(|span| covers(span, copy)))
+}
+
+/// Records that the agent may have written a guess at a human password into the file.
+fn record_guess(file: &OpenFile, stat: &Stat) -> Answer<()> {
+    file.masker.store.update(|contents, batch| {
+        for path in [file.path, &passwords::alias_of(&file.masker.store, stat)] {
+            let mut record = contents.at(path);
+            if !record.own.contains(&GUESSED) {
+                record.own.push(GUESSED);
+                batch.file(contents, path.into(), record);
+            }
+        }
+    })
 }

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::blocks::{self, BLOCK};
 use super::naming::{self, Source};
+use super::passwords::{self, GUESSED, PasswordSearch};
 use super::restorable::{self, Finder, Occurrence, Restorable, SHORTEST};
 use super::spans::filler;
 use crate::backing::Io;
@@ -23,6 +24,8 @@ pub(super) struct Scanned {
     pub blocks: Vec<u64>,
     /// A hash of the whole content.
     pub digest: u64,
+    /// Every copy of a human password, whether or not it is among the spans.
+    pub passwords: Vec<Span>,
 }
 
 /// What the store knows of the file, and the search for its values.
@@ -33,9 +36,16 @@ struct Stored {
     torn: Vec<(u64, Arc<Value>, Vec<u8>)>,
 }
 
+/// What looks at each byte of a content without the store's help.
+#[derive(Clone, Default)]
+pub(super) struct Searches {
+    pub scanners: Vec<Scanner>,
+    pub passwords: Option<PasswordSearch>,
+}
+
 pub(super) struct Pass<'a> {
     store: &'a Store,
-    scanners: Vec<Scanner>,
+    searches: Searches,
     stored: Option<Stored>,
     blocks: Vec<u64>,
     length: u64,
@@ -51,8 +61,8 @@ pub(super) enum Content {
 
 impl<'a> Pass<'a> {
     /// A pass that applies the rules and nothing else. The scanners have already seen the blocks with these hashes.
-    pub fn new(store: &'a Store, scanners: Vec<Scanner>, blocks: Vec<u64>) -> Self {
-        Self { store, scanners, stored: None, length: (blocks.len() * BLOCK) as u64, blocks }
+    pub fn new(store: &'a Store, searches: Searches, blocks: Vec<u64>) -> Self {
+        Self { store, searches, stored: None, length: (blocks.len() * BLOCK) as u64, blocks }
     }
 
     /// Also applies what the store says of the file. `history` are the values that its path has shown, and `from`
@@ -68,8 +78,8 @@ impl<'a> Pass<'a> {
     }
 
     /// The scanners as they are now, to go on from here when the file has grown.
-    pub fn checkpoint(&self) -> Vec<Scanner> {
-        self.scanners.clone()
+    pub fn checkpoint(&self) -> Searches {
+        self.searches.clone()
     }
 
     /// Takes the bytes at `offset`. Every piece but the last is a whole number of blocks. One that the scanners have seen
@@ -77,7 +87,8 @@ impl<'a> Pass<'a> {
     pub fn feed(&mut self, offset: u64, bytes: &[u8]) {
         if offset >= self.length {
             self.blocks.extend(bytes.chunks(BLOCK).map(|block| blocks::hash(self.store, block)));
-            self.scanners.iter_mut().for_each(|scanner| scanner.feed(bytes));
+            self.searches.scanners.iter_mut().for_each(|scanner| scanner.feed(bytes));
+            self.searches.passwords.iter_mut().for_each(|search| search.feed(bytes));
             self.length += bytes.len() as u64;
         }
         if let Some(stored) = &mut self.stored {
@@ -102,13 +113,22 @@ impl<'a> Pass<'a> {
     /// What the rules have found, with the placeholders that the detector proposes.
     pub fn findings(&mut self) -> Scanned {
         let (digest, blocks) = (self.digest(), std::mem::take(&mut self.blocks));
-        Scanned { spans: self.scanners.drain(..).flat_map(Scanner::finish).collect(), blocks, digest }
+        let Searches { scanners, passwords } = std::mem::take(&mut self.searches);
+        let mut spans: Vec<Span> = scanners.into_iter().flat_map(Scanner::finish).collect();
+        spans.sort_by_key(|span| span.start);
+        let may_be_guess = self.stored.as_ref().is_some_and(|stored| stored.record.own.contains(&GUESSED));
+        let are_masked = !may_be_guess && passwords.as_ref().is_some_and(|search| !search.is_installed);
+        let passwords = passwords.map(PasswordSearch::finish).unwrap_or_default();
+        if are_masked && !passwords.is_empty() {
+            spans.extend(passwords::outside_of(&spans, passwords.clone()));
+            spans.sort_by_key(|span| span.start);
+        }
+        Scanned { spans, blocks, digest, passwords }
     }
 
     /// The masked spans of the content at `path`.
     pub fn finish(mut self, path: &Path, content: Content) -> Answer<Scanned> {
-        let Scanned { spans: mut found, blocks, digest } = self.findings();
-        found.sort_by_key(|span| span.start);
+        let Scanned { spans: found, blocks, digest, passwords } = self.findings();
         let mut spans: Vec<(Span, Source)> = found.into_iter().map(|span| (span, Source::Rules)).collect();
         let restorable = self.stored.as_ref().map(|stored| stored.finder.restorable.clone());
         let mut too_old = self.stored.as_ref().map_or(0, |stored| stored.record.bindings_before);
@@ -129,7 +149,7 @@ impl<'a> Pass<'a> {
             value.is_some_and(|value| source != Source::Guess || !stored_ids.contains(&value.id))
         };
         let spans = naming::name(self.store, path, joined(spans, digest), too_old, still_counts)?;
-        Ok(Scanned { spans, blocks, digest })
+        Ok(Scanned { spans, blocks, digest, passwords })
     }
 }
 

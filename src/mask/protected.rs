@@ -12,17 +12,16 @@ use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::FileType;
 
-use crate::backing::{self, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
+use super::sources::Sources;
+use crate::backing::{Errno, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
 use crate::container;
-use crate::detect::Engine;
+use crate::detect::{Engine, Kind};
 use crate::error::{Context, Result};
 use crate::policy::paths::{Cover, Paths, Rule, Verdict};
 use crate::project::Project;
 use crate::secret::Secret;
+use crate::store::Store;
 use crate::text::shown;
-
-/// A protected file larger than this gives no known values.
-const VALUE_SOURCE_LIMIT: u64 = 1 << 20;
 
 /// Whether `path` is a `.git` or lies in one.
 pub(crate) fn is_git_path(path: &Path) -> bool {
@@ -38,12 +37,16 @@ struct ProtectedFile {
     verdict: Verdict,
     path: PathBuf,
     stamp: Stamp,
+    /// Whether there is no point in reading it again as it is.
+    is_read: bool,
 }
 
 #[derive(Default)]
 struct Followed {
     /// Files that have had a protected name during this session.
     files: FxHashMap<FileId, ProtectedFile>,
+    /// The same files by their inode numbers alone. Some filesystems have no birth times, and overlayfs changes them.
+    by_inode: FxHashMap<u64, FileId>,
     /// Other paths of such files. A path stays here, so that saving a new file over it changes nothing.
     aliases: FxHashMap<PathBuf, Verdict>,
     /// The names of hard-linked files, where the names call for different scans.
@@ -54,18 +57,21 @@ pub(crate) struct Protected {
     pub(super) tree: Tree,
     pub paths: Paths,
     root: PathBuf,
-    rules: Engine,
+    pub sources: Sources,
+    /// Whether the policy has content masked at all.
+    pub(super) masks: bool,
     followed: RwLock<Followed>,
 }
 
 impl Protected {
-    pub fn new(project: &Project, rules: Engine) -> Result<Self> {
+    pub fn new(project: &Project, rules: Engine, store: Option<Arc<Store>>) -> Result<Self> {
         let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
         Ok(Self {
             tree,
             paths: project.policy.paths.clone(),
             root: project.root.clone(),
-            rules,
+            sources: Sources::new(rules, store),
+            masks: project.policy.redact.enabled,
             followed: RwLock::default(),
         })
     }
@@ -117,7 +123,12 @@ impl Protected {
         }
         // With no birth time, a file with one name may be a new one that was given the same inode number.
         let linked = stat.nlink > 1 && !stat.is_dir();
-        let Some(noted) = followed.files.get(&stat.id).filter(|_| stat.id.born != 0 || linked) else { return verdict };
+        let by_identity = followed.files.get(&stat.id).filter(|_| stat.id.born != 0 || linked);
+        // A rename keeps the size and the time of the last write, and a new file does not get both by chance.
+        let is_alike =
+            |noted: &&ProtectedFile| (noted.stamp.size, noted.stamp.mtime) == (stat.size, stat.stamp().mtime);
+        let by_look = || followed.files.get(followed.by_inode.get(&stat.id.ino)?).filter(is_alike);
+        let Some(noted) = by_identity.or_else(by_look) else { return verdict };
         let mut inherited = noted.verdict.clone();
         drop(followed);
         inherited.read_only = inherited.read_only.filter(|_| linked);
@@ -145,21 +156,25 @@ impl Protected {
         if !is_new || !stat.is_file() || verdict.cover == Cover::Visible {
             return Vec::new();
         }
-        self.values(path, &self.tree, path)
+        self.values(path, stat, &self.tree, path)
     }
 
     /// Returns whether the file is new, has changed, or is now protected more strictly.
     fn note_file(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> bool {
-        let same = |noted: &ProtectedFile| noted.stamp == stat.stamp() && noted.verdict.cover >= verdict.cover;
+        let same = |noted: &ProtectedFile| {
+            noted.is_read && noted.stamp == stat.stamp() && noted.verdict.cover >= verdict.cover
+        };
         if self.followed.read().files.get(&stat.id).is_some_and(same) {
             return false;
         }
-        let mut noted = ProtectedFile { verdict: verdict.clone(), path: path.to_owned(), stamp: stat.stamp() };
-        let files = &mut self.followed.write().files;
+        let mut noted =
+            ProtectedFile { verdict: verdict.clone(), path: path.to_owned(), stamp: stat.stamp(), is_read: true };
+        let Followed { files, by_inode, .. } = &mut *self.followed.write();
         if let Some(earlier) = files.get(&stat.id).filter(|_| stat.id.born != 0 || stat.nlink > 1) {
             tighten(&mut noted.verdict, &earlier.verdict);
         }
         files.insert(stat.id, noted);
+        by_inode.insert(stat.id.ino, stat.id);
         true
     }
 
@@ -187,25 +202,42 @@ impl Protected {
         }
         let covered = verdict.cover != Cover::Visible;
         if covered && self.note_file(place, &stat, verdict) && stat.is_file() {
-            self.values(link, &machine, from_top)
+            self.values(link, &stat, &machine, from_top)
         } else {
             Vec::new()
         }
     }
 
-    fn values(&self, name: &Path, tree: &Tree, path: &Path) -> Vec<Secret> {
-        let content = tree.read(path, VALUE_SOURCE_LIMIT).map(Secret::new);
-        content.map(|content| self.rules.strong_values(name, content.expose())).unwrap_or_default()
+    /// If the file cannot be read, the next look at it tries again.
+    fn values(&self, name: &Path, stat: &Stat, tree: &Tree, path: &Path) -> Vec<Secret> {
+        self.sources.protected_values(name, tree, path).unwrap_or_else(|errno| {
+            self.followed.write().files.entry(stat.id).and_modify(|noted| noted.is_read = errno == Errno::ACCESS);
+            self.sources.failed(name, errno);
+            Vec::new()
+        })
     }
 
-    /// The strong values of the protected files that have changed since they were last read.
+    /// The values of the file at `path` if it is a visible settings file that is new or has changed.
+    pub fn note_settings(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> Vec<Secret> {
+        let counts = self.masks
+            && verdict.cover == Cover::Visible
+            && verdict.unscanned.is_none()
+            && Kind::is_settings_file(path);
+        if counts { self.sources.settings_values(&self.tree, path, stat) } else { Vec::new() }
+    }
+
+    /// The values of what is at `path`, if it is new or has changed, and its attributes.
+    pub fn note_path(&self, path: &Path) -> Option<(Vec<Secret>, Stat)> {
+        let stat = self.tree.stat(path).inspect_err(|&errno| self.sources.failed(path, errno)).ok()?;
+        let verdict = self.verdict_of(path, &stat);
+        Some(([self.note(path, &stat, &verdict), self.note_settings(path, &stat, &verdict)].concat(), stat))
+    }
+
+    /// The values of the files that have changed since they were last read.
     pub fn changed_values(&self) -> Vec<Secret> {
-        let paths: Vec<PathBuf> = self.followed.read().files.values().map(|noted| noted.path.clone()).collect();
-        let again = |path: &PathBuf| {
-            let stat = backing::present(self.tree.stat(path)).ok()??;
-            Some(self.note(path, &stat, &self.verdict_of(path, &stat)))
-        };
-        paths.iter().filter_map(again).flatten().collect()
+        let mut paths = self.sources.settings_files();
+        paths.extend(self.followed.read().files.values().map(|noted| noted.path.clone()));
+        paths.iter().filter_map(|path| self.note_path(path)).flat_map(|(values, _)| values).collect()
     }
 
     /// Whether a hidden or emptied file lies below `dir`.
@@ -230,7 +262,7 @@ impl Protected {
     }
 
     pub(super) fn protected_inodes(&self) -> FxHashSet<u64> {
-        self.followed.read().files.keys().map(|id| id.ino).collect()
+        self.followed.read().by_inode.keys().copied().collect()
     }
 
     pub(super) fn aliases(&self) -> Vec<PathBuf> {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustix::fs::FileType;
 
 use super::protected::{Protected, is_reserved};
-use crate::backing::{self, DirEntry, Io, Stat};
+use crate::backing::{self, DirEntry, Errno, Io, Stat};
 use crate::detect::Kind;
 use crate::policy::paths::{Cover, Verdict};
 use crate::secret::Secret;
@@ -18,6 +18,9 @@ const MAX_THREADS: usize = 4;
 
 /// Called with each directory, open, before it is listed.
 pub(super) type Enter<'a> = dyn Fn(&Path, BorrowedFd, &Stat) + Sync + 'a;
+
+/// Tells whether a directory has not been listed before.
+pub(crate) type IsNew<'a> = dyn Fn(&Path) -> bool + Sync + 'a;
 
 #[derive(Default)]
 pub(crate) struct Found {
@@ -45,32 +48,50 @@ impl Census {
         self.dirs.push(dir.to_owned());
     }
 
+    fn path(&self, &(_, dir, start, end): &(u64, u32, u32, u32)) -> PathBuf {
+        self.dirs[dir as usize].join(OsStr::from_bytes(&self.names[start as usize..end as usize]))
+    }
+
     /// The paths of each file that was seen more than once.
     fn linked(mut self) -> Vec<(u64, Vec<PathBuf>)> {
         self.files.sort_unstable();
-        let path = |&(_, dir, start, end): &(u64, u32, u32, u32)| {
-            self.dirs[dir as usize].join(OsStr::from_bytes(&self.names[start as usize..end as usize]))
-        };
         let groups = self.files.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1);
-        groups.map(|group| (group[0].0, group.iter().map(path).collect())).collect()
+        groups.map(|group| (group[0].0, group.iter().map(|file| self.path(file)).collect())).collect()
     }
 }
 
 impl Protected {
     pub fn survey(&self, start: &Path, enter: &Enter) -> Found {
-        let whole = start.as_os_str().is_empty();
+        let mut found = self.survey_part(start, enter, None);
+        if start.as_os_str().is_empty() && self.masks {
+            found.values.extend(self.sources.stored_values());
+        }
+        found
+    }
+
+    /// As [`Self::survey`]. If `is_new` is given, only the directories below `start` that it accepts are entered.
+    pub fn survey_part(&self, start: &Path, enter: &Enter, is_new: Option<&IsNew>) -> Found {
+        let whole = start.as_os_str().is_empty() && is_new.is_none();
         let threads = if whole {
             std::thread::available_parallelism().map_or(1, |count| count.get().min(MAX_THREADS))
         } else {
             1
         };
         let (found, census) = (Mutex::new(Found::default()), Mutex::new(Census::default()));
-        let visit =
-            |dir: &Path, opened: Io<OwnedFd>| self.visit(dir, opened, enter, &found, &census).unwrap_or_default();
+        let visit = |dir: &Path, opened: Io<OwnedFd>| {
+            let below = self.visit(dir, opened, enter, &found, &census);
+            // Any project may have a directory that is another user's, such as a database's volume.
+            let below =
+                below.inspect_err(|&errno| _ = (errno != Errno::ACCESS).then(|| self.sources.failed(dir, errno)));
+            Vec::from_iter(below.unwrap_or_default().into_iter().filter(|dir| is_new.is_none_or(|is_new| is_new(dir))))
+        };
         self.tree.walk(start, threads, visit);
 
-        let linked = std::mem::take(&mut *census.lock()).linked();
-        let (noted, mut other_names) = (self.protected_inodes(), Vec::new());
+        let (census, noted) = (std::mem::take(&mut *census.lock()), self.protected_inodes());
+        // A poll sees a rename only as a new name for a protected file's inode.
+        let renamed = census.files.iter().filter(|file| is_new.is_some() && noted.contains(&file.0));
+        let mut other_names: Vec<PathBuf> = renamed.map(|file| census.path(file)).collect();
+        let linked = census.linked();
         for (ino, names) in linked {
             let treatment = |name: &PathBuf| (Kind::of(name), self.paths.verdict(name, false).unscanned.is_some());
             if noted.contains(&ino) {
@@ -108,13 +129,15 @@ impl Protected {
         let mut entries = backing::list(&opened)?;
         entries.retain(|entry| !is_reserved(&entry.name));
         census.lock().add(dir, &entries);
+        let may_hold_settings = !dir.iter().any(|name| Kind::holds_no_settings(name.as_bytes()));
         let mut below = Vec::new();
         for entry in entries {
             let (path, is_dir) = (dir.join(&entry.name), entry.kind == FileType::Directory);
             let verdict = self.verdict(&path, is_dir);
             let of_note = verdict.cover != Cover::Visible
                 || verdict.read_only.is_some()
-                || matches!(entry.kind, FileType::Symlink | FileType::Directory);
+                || matches!(entry.kind, FileType::Symlink | FileType::Directory)
+                || (may_hold_settings && Kind::is_settings_file(&path));
             if of_note && let Ok(stat) = Stat::at(&opened, &entry.name) {
                 self.examine(&path, &stat, found);
             }
@@ -128,10 +151,11 @@ impl Protected {
     fn examine(&self, path: &Path, stat: &Stat, found: &Mutex<Found>) {
         let verdict = self.verdict_of(path, stat);
         let values = self.note(path, stat, &verdict);
-        if verdict.cover != Cover::Visible {
+        let settings = self.note_settings(path, stat, &verdict);
+        if verdict.cover != Cover::Visible || !settings.is_empty() {
             let mut found = found.lock();
-            found.values.extend(values);
-            found.paths.push((path.to_owned(), verdict));
+            found.values.extend(values.into_iter().chain(settings));
+            found.paths.extend((verdict.cover != Cover::Visible).then(|| (path.to_owned(), verdict)));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! All of the crate's `unsafe` code is in this module.
 
 pub(crate) mod fanotify;
+pub(crate) mod lease;
 pub(crate) mod process;
 pub(crate) mod sentry;
 pub(crate) mod thread;

@@ -138,6 +138,7 @@ impl Running<'_> {
         let secret =
             given.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
         let spec = Spec {
+            known: Vec::new(),
             role: Role::Task,
             home: format!("task-{}", self.name.0),
             profile: &Profile::default(),

@@ -106,6 +106,7 @@ impl View {
     pub fn open(&self, caller: &Caller, id: NodeId, flags: OFlags, set_ids: SetIds) -> Answer<Opened> {
         // A value that was put in `.env` a moment ago must be known by now.
         self.catch_up();
+        self.masker.protected.sources.check_complete()?;
         let request = self.request(caller, "open");
         let content = self.content(id)?;
         let claim = self.claim_node(caller.wait, id)?;
@@ -131,6 +132,9 @@ impl View {
             return Err(self.nodes.lock().lost_race());
         }
         drop(claim);
+        if self.outside.is_partial() && !content.lock(caller.wait)?.describes(&stat) {
+            self.poll(Some(&stat));
+        }
         let verdict = self.verdict_now(&path, layer, &stat)?;
         let allowed =
             is_writing(flags).then(|| request.may_change(&path, layer, &verdict, Errno::ACCESS)).transpose()?;

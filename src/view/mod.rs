@@ -42,6 +42,7 @@ mod resolve;
 mod subtree;
 #[cfg(test)]
 mod tests;
+mod unwatched;
 mod withheld;
 mod written;
 mod xattrs;

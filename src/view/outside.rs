@@ -7,10 +7,10 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::fs::FileType;
 
 use super::View;
@@ -18,6 +18,7 @@ use super::cache::{Happened, Notice, Replay, UNWATCHED_TTL};
 use super::ids::{NodeId, ROOT};
 use super::nodes::Layer;
 use super::resolve::Resolved;
+use super::unwatched::Unwatched;
 use crate::backing::watch::{Change, Event, Watch};
 use crate::backing::{self, Errno, FileId, Stat, Tree};
 use crate::fault::Answer;
@@ -28,6 +29,9 @@ use crate::text::shown;
 /// The pause that lets the events of one save arrive together.
 const BATCH: Duration = Duration::from_millis(1);
 
+/// How often directories that raise no events are polled while the view is idle.
+const IDLE_POLL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
 /// The watch on the project, or the lack of one.
 pub(crate) struct Outside {
     watch: Option<Watch>,
@@ -36,7 +40,7 @@ pub(crate) struct Outside {
     buffer: Mutex<Vec<u8>>,
     /// Some directory is not watched.
     partial: AtomicBool,
-    protected_checked: Mutex<Instant>,
+    pub(super) unwatched: Unwatched,
 }
 
 impl Outside {
@@ -61,10 +65,10 @@ impl Outside {
     pub fn unwatched() -> Self {
         Self {
             watch: None,
-            stop: None,
+            stop: rustix::event::eventfd(0, EventfdFlags::CLOEXEC).ok(),
             buffer: Mutex::default(),
             partial: true.into(),
-            protected_checked: Mutex::new(Instant::now()),
+            unwatched: Unwatched::default(),
         }
     }
 
@@ -72,8 +76,19 @@ impl Outside {
         self.watch.as_ref().is_some_and(|watch| watch.has(dir.id))
     }
 
+    /// Watches an open directory that is about to be listed for protected files, or else has it polled.
+    pub fn add_listed(&self, path: &Path, dir: BorrowedFd, stat: &Stat) {
+        if !self.add(path, dir, stat) {
+            self.unwatched.listed(path, stat);
+        }
+    }
+
+    pub(super) fn is_partial(&self) -> bool {
+        self.partial.load(Ordering::Relaxed)
+    }
+
     /// Watches an open directory, and tells whether that worked.
-    pub fn add(&self, path: &Path, dir: BorrowedFd, stat: &Stat) -> bool {
+    fn add(&self, path: &Path, dir: BorrowedFd, stat: &Stat) -> bool {
         let Some(Err(errno)) = self.watch.as_ref().map(|watch| watch.add(dir, stat.id, path)) else {
             return self.watch.is_some();
         };
@@ -92,10 +107,15 @@ impl Outside {
     }
 
     pub(super) fn watch(&self, tree: &Tree, path: &Path, stat: &Stat) -> bool {
-        let Some(watch) = &self.watch else { return false };
         // With no birth time, an earlier directory may have had the same inode number.
-        (stat.id.born != 0 && watch.has(stat.id))
-            || tree.open_dir(path).is_ok_and(|dir| self.add(path, dir.as_fd(), stat))
+        let is_watched = self.watch.as_ref().is_some_and(|watch| {
+            (stat.id.born != 0 && watch.has(stat.id))
+                || tree.open_dir(path).is_ok_and(|dir| self.add(path, dir.as_fd(), stat))
+        });
+        if !is_watched && !is_git_path(path) {
+            self.unwatched.seen(path);
+        }
+        is_watched
     }
 
     pub(super) fn moved(&self, dir: FileId, path: &Path) {
@@ -108,10 +128,12 @@ impl Outside {
 impl View {
     /// Acts on outside changes as they come, until the view is closed.
     pub fn keep_watching(&self) {
-        let (Some(watch), Some(stop)) = (&self.outside.watch, &self.outside.stop) else { return };
+        let Some(stop) = &self.outside.stop else { return };
         loop {
-            let mut waited = [PollFd::new(watch, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
-            if rustix::event::poll(&mut waited, None).is_ok() && !waited[1].revents().is_empty() {
+            let mut waited = vec![PollFd::new(stop, PollFlags::IN)];
+            waited.extend(self.outside.watch.iter().map(|watch| PollFd::new(watch, PollFlags::IN)));
+            let pause = self.outside.is_partial().then_some(&IDLE_POLL);
+            if rustix::event::poll(&mut waited, pause).is_ok() && !waited[0].revents().is_empty() {
                 return;
             }
             std::thread::sleep(BATCH);
@@ -131,6 +153,7 @@ impl View {
     pub(super) fn catch_up(&self) {
         if let Some(watch) = &self.outside.watch {
             let mut buffer = self.outside.buffer.lock();
+            self.retry_unread(false);
             // Bounded, so that a storm cannot hold a request for ever. The queue is never longer than this.
             for _ in 0..32 {
                 let Some((events, more)) = watch.take(&mut buffer) else { break };
@@ -146,12 +169,8 @@ impl View {
                 }
             }
         }
-        if self.outside.partial.load(Ordering::Relaxed) {
-            let mut checked = self.outside.protected_checked.lock();
-            if checked.elapsed() > UNWATCHED_TTL {
-                self.masker.known.learn(self.masker.protected.changed_values());
-                *checked = Instant::now();
-            }
+        if self.outside.is_partial() {
+            self.poll(None);
         }
     }
 
@@ -205,8 +224,13 @@ impl View {
         }
         let _relinking = self.relinking.lock();
         // Resolving a protected file also learns its values, and protects it under its other names.
-        let now = self.resolve(&path).unwrap_or(Resolved::Absent);
+        let protected = &self.masker.protected;
+        let now = self.resolve(&path).inspect_err(|fault| protected.sources.failed(&path, fault.errno()));
+        let now = now.unwrap_or(Resolved::Absent);
         let entry = if let Resolved::Entry(entry) = &now { Some(entry) } else { None };
+        if let Some(entry) = entry.filter(|entry| entry.layer == Layer::Project) {
+            self.masker.known.learn(protected.note_settings(&path, &entry.stat, &entry.verdict));
+        }
         if entry.is_none_or(|entry| entry.layer == Layer::Private) && !matches!(now, Resolved::Absent) {
             self.withdraw(&path);
         }
@@ -299,8 +323,8 @@ impl View {
         }
     }
 
-    fn survey(&self, start: &Path) {
-        self.masker.survey(start, &|path, dir, stat| _ = self.outside.add(path, dir, stat));
+    pub(super) fn survey(&self, start: &Path) {
+        self.masker.survey(start, &|path, dir, stat| self.outside.add_listed(path, dir, stat));
     }
 
     /// Events were lost: anything may have changed.

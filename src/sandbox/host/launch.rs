@@ -26,6 +26,7 @@ use crate::project::Project;
 use crate::role::Role;
 use crate::sandbox::guard::{self, Rules};
 use crate::sandbox::plan::{END, Order, Plan, Report};
+use crate::secret::Secret;
 use crate::session::{Options, Outcome, Session};
 use crate::state;
 use crate::text::shown;
@@ -42,6 +43,8 @@ pub(crate) struct Spec<'a> {
     pub directory: PathBuf,
     /// Variables to set in addition to those that the allow-list passes in.
     pub variables: Vec<(OsString, OsString)>,
+    /// Values that the view and git mask in addition to those that they find themselves.
+    pub known: Vec<Secret>,
 }
 
 /// What a sandbox can reach besides the view. The summary at the start of a run shows this.
@@ -80,6 +83,7 @@ impl Sandbox {
     /// Does everything except start the command. Call it on the main thread, because the kernel ends the sandbox when
     /// the calling thread ends. `standard` are the command's input, output and errors.
     pub fn prepare(project: &Project, places: &Places, spec: Spec, standard: [BorrowedFd; 3]) -> Result<Self> {
+        let known = spec.known.clone();
         check_project(&project.root, places)?;
         if standard.iter().any(|fd| Stat::of(fd).is_ok_and(|stat| stat.is_dir())) {
             return Err(Error::usage("a standard descriptor is a directory, which would lead out of the sandbox"));
@@ -104,7 +108,7 @@ impl Sandbox {
         // To save time, the root directory is planned and built while the session walks the project and prepares git.
         let (ordered, session) = std::thread::scope(|scope| {
             let ordered = scope.spawn(order);
-            let session = Session::start(project, Options { role, task, own_ids: true, ..Options::default() });
+            let session = Session::start(project, Options { role, task, known, own_ids: true, ..Options::default() });
             (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
         });
         let ((openings, private_home), session) = (ordered?, session?);

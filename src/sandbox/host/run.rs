@@ -48,12 +48,10 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         command: run.command,
         directory: here.unwrap_or_else(|| project.root.clone()),
         variables: Vec::new(),
+        known: run.known,
     };
     let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
     let sandbox = Sandbox::prepare(project, &places, spec, standard)?;
-    if !run.known.is_empty() {
-        sandbox.session.masker().known.learn(run.known);
-    }
     let store = sandbox.session.masker().store.clone();
     let keeper = Keeper::start(&project.state, move || store.keep())?;
     let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
