@@ -22,7 +22,7 @@ fn prepare(shop: &Shop, script: &str) {
 #[track_caller]
 fn assert_withheld(shop: &Shop, path: &str, reason: &str) {
     let size = |dir: &std::path::Path| dir.join(path).metadata().unwrap().len();
-    assert_eq!(size(&shop.view), size(&shop.real), "{path}");
+    common::eventually(&format!("{path} has its real size"), || size(&shop.view) == size(&shop.real));
     let opened = std::fs::File::open(shop.view.join(path));
     assert_eq!(opened.err().map(|cause| cause.kind()), Some(std::io::ErrorKind::PermissionDenied), "{path}");
     let explained = shop.veilfs(&["explain", path]).out;
