@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::outcome::{Checked, Withheld};
 use super::package::Package;
-use crate::detect::{Engine, Kind};
+use crate::detect::{Engine, Kind, Span};
 use crate::policy::paths::{Cover, Paths};
 use crate::text::{shown, shown_bytes};
 
@@ -119,7 +119,15 @@ impl Entry {
     }
 
     pub fn check_content(&self, rules: Inspector, content: &[u8]) -> Checked {
-        match rules.engine.scan(&self.path, content).first() {
+        // A wheel lists a checksum of each file, and among thousands one may start as a token does.
+        let is_checksum = |span: &Span| {
+            self.name.ends_with("RECORD")
+                && content[..span.start as usize]
+                    .rsplit(|&it| it == b',')
+                    .next()
+                    .is_some_and(|field| field.starts_with(b"sha256="))
+        };
+        match rules.engine.scan(&self.path, content).iter().find(|span| !is_checksum(span)) {
             Some(span) => Err(self.withheld(rules, span.rule.clone(), "holds a secret")),
             None => Ok(()),
         }

@@ -20,7 +20,8 @@ const OUTPUT_DIRS: &str = "target build dist out";
 /// Where builds put their copies of libraries. Gradle puts its own output in `libs`.
 const LIBRARY_DIRS: &str = "lib deps dependency dependencies";
 const PUBLIC_DIRS: &str = "test tests testing __tests__ spec fixtures testdata example examples doc docs maven";
-const PUBLIC_WORDS: &str = "example examples readme changelog metadata pkg messages strings localstrings bundle labels";
+const PUBLIC_WORDS: &str =
+    "example examples readme changelog metadata pkg messages strings localstrings bundle labels gui";
 const LANGUAGES: &str = "ar cs da de el en es fi fr he hu it ja ko nl no pl pt ro ru sv tr uk zh";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,10 +69,13 @@ impl Package {
         let mut words = file.split(|byte| b".-_".contains(byte));
         let translated = file.ends_with(b".properties")
             && file.split(|byte| b"._".contains(byte)).skip(1).any(|word| listed(LANGUAGES, word));
-        let is_code = || Kind::of(Path::new(name.file_name().unwrap_or_default())) == Kind::of(Path::new("a.js"));
+        let extension = name.extension().unwrap_or_default();
+        let is_code = Kind::of(&Path::new("a").with_extension(extension)) == Kind::of(Path::new("a.js"))
+            && !file.contains_str("settings");
+        let is_data = listed("json txt csv", extension.as_bytes()) && (size > MAX_SETTINGS || has_dir("data", name));
         has_dir(PUBLIC_DIRS, name)
             || translated
             || words.any(|word| listed(PUBLIC_WORDS, word))
-            || (self == Self::Library && (is_code() || (size > MAX_SETTINGS && file.ends_with(b".json"))))
+            || (self == Self::Library && (is_code || is_data))
     }
 }

@@ -83,6 +83,8 @@ fn a_library_is_served_with_its_fixtures_and_the_projects_own_build_is_not() {
                 echo 'password: tulipgarden42' > test/config.yml; echo A=1 > test/.env
                 echo 'password=Passwort1' > login_de.properties
                 echo 'const apiKey = \"{}\";' > index.js
+                mkdir data; echo '{{\"password\": \"tulipgarden42\"}}' > data/service.json; cp index.js config.js
+                echo a.py,sha256=x-$T,10 > RECORD
                 zip -qr $P/lib/a.jar .; cp $P/lib/a.jar $P/dist/a.jar; cp $P/lib/a.jar $P/backup.zip
                 tar czf $P/vendor/a-1.0.0.tgz -C .. package
                 echo $T > test/token; zip -qr $P/lib/token.jar .",
@@ -92,7 +94,7 @@ fn a_library_is_served_with_its_fixtures_and_the_projects_own_build_is_not() {
         shop.mount();
         assert_served(shop, "lib/a.jar");
         assert_served(shop, "vendor/a-1.0.0.tgz");
-        assert_withheld(shop, "dist/a.jar", "`index.js` holds a secret");
+        assert_withheld(shop, "dist/a.jar", "holds a secret");
         assert_withheld(shop, "backup.zip", "its entry");
         assert_withheld(shop, "lib/token.jar", "`test/token` holds a secret");
 
