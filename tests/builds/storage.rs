@@ -49,11 +49,17 @@ fn passwords_with_one_placeholder_are_not_mixed_up() {
 fn the_state_can_be_on_a_filesystem_without_rename_flags() {
     isolated(|shop| {
         shop.outside("mkdir -p ~/.local/state ~/disk; bindfs ~/disk ~/.local/state").ok();
+        shop.commit_all();
         shop.mount();
         let script = "echo A=1 >> .env; echo B=2 > a.env; mv -n a.env b.env; mv -n b.env .env || true
             mkdir -p __pycache__/a; mv -n __pycache__/a __pycache__/b; cat .env b.env app.yml > out; ls __pycache__";
         assert_eq!(shop.inside(script).ok(), "b\n");
         assert!(shop.read_real("out").starts_with("A=1\nB=2\n"));
+        assert_eq!(
+            shop.inside("git commit -q --allow-empty -m Agent; git log --format=%s").ok(),
+            "Agent\nOpen the shop\n"
+        );
         shop.unmount();
+        assert_eq!(shop.outside("git log -1 --format=%s").ok(), "Agent\n");
     });
 }

@@ -9,8 +9,8 @@ use bstr::ByteSlice;
 
 use super::{Exporter, LAYOUT, learn::without_credentials};
 use crate::error::{Error, Result};
-use crate::git::format::{BRANCHES, HEAD, TreePath};
-use crate::git::repo::{COPIED_CONFIG, Config};
+use crate::git::format::{BRANCHES, Config, HEAD, TreePath};
+use crate::git::repo::COPIED_CONFIG;
 use crate::text::shown;
 
 /// The keys that are copied, where `*` stands for any subsection. None of them names a command or holds a credential.

@@ -316,7 +316,8 @@ impl ShadowDir {
             fs::create_dir(&new).context(|| format!("cannot create {}", shown(&new)))?;
             self.give_to_owner(&new)?;
             // This fails if the agent's git has just made the directory, which serves as well.
-            let _ = above.change(|dir, name| renameat_with(CWD, &new, dir, name, RenameFlags::NOREPLACE));
+            let _ =
+                above.change(|dir, name| backing::rename((CWD, new.as_os_str()), (dir, name), RenameFlags::NOREPLACE));
             dir = self.overlay.dir(parent);
         }
         let dir = dir.map_err(|_| Error::failure(format!("cannot create {}", shown(parent))))?;

@@ -27,7 +27,6 @@ pub use index::IndexSnapshot;
 pub use objects::{Found, Objects, Source};
 pub use real::RealRepo;
 pub use refs::{ShadowRefs, UNFINISHED};
-pub use settings::Config;
 pub use skeleton::{COPIED_CONFIG, REQUESTS};
 pub use transfer::Transfer;
 pub use trees::MAX_DEPTH;

@@ -15,11 +15,11 @@ use jiff::Timestamp;
 use rustc_hash::FxHashSet;
 
 use super::command::{self, Git, GitProgram, Talk};
-use super::{Config, Objects, Source, dir};
+use super::{Objects, Source, dir};
 use crate::backing;
 use crate::error::{Context, Error, Result};
 use crate::git::format::{
-    BRANCHES, Edits, Format, HEAD, Id, Index, MAX_OBJECT, OPERATIONS, Pointer, Refs, Target, TreePath,
+    BRANCHES, Config, Edits, Format, HEAD, Id, Index, MAX_OBJECT, OPERATIONS, Pointer, Refs, Target, TreePath,
 };
 use crate::text::shown;
 
