@@ -8,6 +8,16 @@ use std::sync::Arc;
 use super::protected::Protected;
 use crate::policy::paths::{Cover, Rule, Verdict};
 
+const SHAPE_RULE: &str = "a git repository";
+/// The patterns in `config/paths.toml` that hide the stores of version control systems.
+const STORE_RULES: [&str; 10] = [".jj", ".hg", ".sl", ".svn", ".bzr", "_darcs", ".pijul", ".fslckout", "*.fossil", ".bare"];
+
+/// Whether a file is hidden for being part of a store. Such a file gives no known values: it holds commit ids and copies
+/// of ordinary files, which must not be masked elsewhere.
+pub(super) fn is_store(verdict: &Verdict) -> bool {
+    verdict.pattern() == SHAPE_RULE || STORE_RULES.contains(&verdict.pattern())
+}
+
 fn is_hex(name: &std::ffi::OsStr, lengths: &[usize]) -> bool {
     lengths.contains(&name.len()) && name.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit)
 }
@@ -35,7 +45,7 @@ pub(super) fn hide_store_around(protected: &Protected, dir: &Path) {
     let hidden = store.filter(|store| !store.as_os_str().is_empty()).unwrap_or(objects);
     // A path that a rule hides or shows stays as the rule says.
     if protected.verdict(hidden, true).rule.is_none() {
-        let rule = Rule { pattern: "a git repository".into(), source: "built in".into() };
+        let rule = Rule { pattern: SHAPE_RULE.into(), source: "built in".into() };
         let verdict = Verdict { cover: Cover::Hidden, rule: Some(Arc::new(rule)), ..Verdict::default() };
         // Noting the directory protects it by its identity, and asking about it then protects its path too.
         if let Ok(stat) = protected.tree.stat(hidden) {

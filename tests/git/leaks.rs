@@ -119,10 +119,12 @@ fn deep_history_arrives_in_the_background_up_to_the_limit() {
 #[test]
 fn a_store_of_any_name_shows_no_secret() {
     let prepare = "git clone -q --bare . backup.git && mkdir old && cp -r .git old/repo
-        for store in .jj .hg .svn; do mkdir $store && gzip < app.yml > $store/data; done";
+        for store in .jj .hg .svn; do mkdir $store && gzip < app.yml > $store/data; done
+        git rev-parse HEAD | tee .svn/base > id.txt";
     mounted(prepare, |shop| {
         shop.outside("git clone -q --mirror . late").ok();
         shop.await_inside("ls -A . old | grep -cE '^(backup.git|repo|late|.jj|.hg|.svn)$'", "0");
+        assert_eq!(shop.read_view("id.txt"), shop.real_head());
         shop.inside("git -C backup.git show main:app.yml").fails_with("backup.git");
         assert!(shop.veilfs(&["explain", "backup.git/HEAD"]).ok().contains("a git repository"));
         shop.inside("git init -q --bare own.git && git -C own.git fetch -q .. main:main && git -C own.git fsck").ok();

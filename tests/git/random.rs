@@ -26,7 +26,7 @@ fn command(rng: &mut fastrand::Rng, name: &str) -> String {
         10 => {
             format!("git rebase -q --no-fork-point --reapply-cherry-picks --empty=keep {branch} || git rebase --abort")
         }
-        11 => format!("{edit} && git stash -q && git stash pop -q"),
+        11 => format!("{edit} && git add {file} && git stash -q && git stash pop -q"),
         12 => "git reset -q --hard".into(),
         13 => format!("{edit} && git stash -qum {name} && git stash list | grep -q {name} && echo stashed"),
         14 | 15 => "git pull -q --no-rebase --no-edit origin main || git merge --abort".into(),

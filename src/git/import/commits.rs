@@ -111,10 +111,15 @@ impl Importer<'_> {
                 edits.insert(self.real.prefix.join(path.bytes()), node);
             }
         }
-        if top == self.real.objects.empty_tree {
+        let tree = self.real.objects.edit(top, &edits)?;
+        // Editing makes the empty tree for each directory that it removes, but only a commit can refer to that.
+        let empty = self.real.objects.empty_tree;
+        if tree == empty || self.made.commits.iter().any(|(_, commit, _)| commit.tree == empty) {
             self.real.objects.put(Kind::Tree, Vec::new());
+        } else {
+            self.real.objects.unwritten.remove(&empty);
         }
-        self.real.objects.edit(top, &edits)
+        Ok(tree)
     }
 
     /// Adds what the parent `other` has changed to `merged`. `top` is the real tree of the parent `first`.

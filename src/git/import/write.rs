@@ -61,7 +61,8 @@ impl Importer<'_> {
     /// Writes the unwritten real objects to the real repository.
     pub fn write_objects(&mut self) -> Result<()> {
         let mut new = std::mem::take(&mut self.real.objects.unwritten);
-        new.retain(|&id, _| !self.real.objects.has(id).unwrap_or(false));
+        // Git claims to have the empty tree even where it is not stored, and `git fsck` then misses it.
+        new.retain(|&id, _| id == self.real.objects.empty_tree || !self.real.objects.has(id).unwrap_or(false));
         if new.is_empty() {
             return Ok(());
         }
