@@ -10,7 +10,8 @@ use crate::policy::paths::{Cover, Rule, Verdict};
 
 const SHAPE_RULE: &str = "a git repository";
 /// The patterns in `config/paths.toml` that hide the stores of version control systems.
-const STORE_RULES: [&str; 10] = [".jj", ".hg", ".sl", ".svn", ".bzr", "_darcs", ".pijul", ".fslckout", "*.fossil", ".bare"];
+const STORE_RULES: [&str; 10] =
+    [".jj", ".hg", ".sl", ".svn", ".bzr", "_darcs", ".pijul", ".fslckout", "*.fossil", ".bare"];
 
 /// Whether a file is hidden for being part of a store. Such a file gives no known values: it holds commit ids and copies
 /// of ordinary files, which must not be masked elsewhere.

@@ -108,6 +108,16 @@ fn older_history_arrives_without_changing_an_id() {
 }
 
 #[test]
+fn older_history_with_nothing_to_mask_is_joined_on() {
+    let clean = "rm -rf .git && git init -q && git add README.md && git commit -qm First";
+    let secret = "git add -A && GIT_COMMITTER_DATE='@2000001000 +0000' git commit -qm Secret";
+    mounted(&format!("{clean} && {} && {secret}", commits(300, "")), |shop| {
+        shop.await_inside("git rev-list --count HEAD", "302");
+        shop.assert_all_is_well();
+    });
+}
+
+#[test]
 fn a_twin_that_turns_up_deep_in_the_history_leaves_it_readable() {
     mounted(&commits(300, "D .env\\nD app.yml\\nD conf\\n"), |shop| {
         shop.await_inside("git rev-list --count HEAD", "301");

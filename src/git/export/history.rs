@@ -72,7 +72,9 @@ impl Exporter<'_> {
         let Exported { parents, twin, .. } = self.id_map.commits[&id].clone();
         let Some(shown) = self.shadow_parents(&parents) else { return Ok(()) };
         if let Some(twin) = twin {
-            let graft = Commit { parents: shown, ..self.shadow.objects.commit(twin)? };
+            let mut graft = Commit { parents: shown, ..self.shadow.objects.commit(twin)? };
+            // With nothing to mask, the graft would be the real commit, whose replace ref leads back to the twin.
+            graft.distinguish(id);
             self.id_map.add(Fact::Graft(id, self.shadow.objects.put(Kind::Commit, graft.bytes())));
         } else if shown != parents {
             self.outdate();
