@@ -153,7 +153,7 @@ impl Protected {
             return self.note_target(path, verdict);
         }
         let is_new = self.note_file(path, stat, verdict);
-        if !is_new || !stat.is_file() || verdict.cover == Cover::Visible {
+        if !is_new || !stat.is_file() || verdict.cover == Cover::Visible || super::stores::is_store(verdict) {
             return Vec::new();
         }
         self.values(path, stat, &self.tree, path)

@@ -88,7 +88,10 @@ impl Exporter<'_> {
                 Found::Missing => return Err(Error::failure(format!("the repository lacks a version of {path}"))),
                 Found::TooLarge => None,
                 Found::Object(blob) => match Pointer::parse(&blob.data).filter(|_| has_lfs) {
-                    Some(pointer) => return Ok(pointers.push((entry.clone(), pointer))),
+                    Some(pointer) => {
+                        pointers.push((entry.clone(), pointer));
+                        return Ok(());
+                    }
                     None if !id_map.written.contains_key(entry) && masking.withholds(path, &blob.data) => {
                         withheld.push(path.clone());
                         None
