@@ -38,7 +38,7 @@ fn libgit2_dulwich_and_clone_read_the_whole_history() {
         // This is what `claude --worktree` does.
         shop.inside("git worktree add -q -b side .claude/worktrees/side HEAD && git -C .claude/worktrees/side log -p")
             .ok();
-        assert_eq!(shop.inside("git log --all --format=%s").ok(), "Agent\nThird\nSecond\nOpen the shop\n");
+        assert_eq!(shop.inside("git log --all --topo-order --format=%s").ok(), "Agent\nThird\nSecond\nOpen the shop\n");
     });
 }
 

@@ -8,7 +8,7 @@ use bstr::ByteSlice;
 
 use super::Exporter;
 use crate::error::{Context, Error, Result};
-use crate::git::format::{Id, Kind, Object, REPLACEMENTS, TreePath, pack};
+use crate::git::format::{Format, Id, Kind, Object, REPLACEMENTS, TreePath, pack};
 use crate::git::repo::{Found, command};
 use crate::git::state::Fact;
 
@@ -48,6 +48,11 @@ impl Batch {
     }
 }
 
+/// Whether `object` is a twin and `id` is the real id.
+fn is_alias(format: Format, id: Id, object: &Object) -> bool {
+    matches!(object.kind, Kind::Commit | Kind::Tag) && format.id_of(object.kind, &object.data) != id
+}
+
 /// Makes a file of objects look old. `git gc` checks recent objects that nothing refers to against their ids, and would
 /// fail on a twin that is stored under the real id.
 fn backdate(file: &Path) -> Result<()> {
@@ -70,7 +75,7 @@ impl Exporter<'_> {
             }
             for (&id, object) in &self.shadow.objects.unwritten {
                 let file = self.shadow.dir.scratch_file(&pack::loose(object))?;
-                if object.kind != Kind::Blob && self.real.format.id_of(object.kind, &object.data) != id {
+                if is_alias(self.real.format, id, object) {
                     backdate(&file)?;
                 }
                 self.shadow.dir.place(&file, pack::loose_path(id))?;
@@ -87,19 +92,20 @@ impl Exporter<'_> {
         self.id_map.flush()
     }
 
-    /// Writes the shadow's unwritten objects as one pack.
+    /// Writes the shadow's unwritten objects as packs. The twins that are stored under real ids get one of their own,
+    /// because git dates a pack anew when it is about to write an object that the pack has.
     pub(super) fn install_unwritten(&mut self) -> Result<()> {
-        let objects = std::mem::take(&mut self.shadow.objects.unwritten);
-        if objects.is_empty() {
-            return Ok(());
+        let (objects, format) = (std::mem::take(&mut self.shadow.objects.unwritten), self.real.format);
+        let (aliases, others): (Vec<_>, Vec<_>) = objects.iter().partition(|(id, it)| is_alias(format, **id, it));
+        for (objects, is_old) in [(others, false), (aliases, true)].into_iter().filter(|(all, _)| !all.is_empty()) {
+            let (pack, dir) = (pack::pack(format, objects), &self.shadow.dir);
+            let files = [dir.scratch_file(&pack.data)?, dir.scratch_file(&pack.index)?];
+            if is_old {
+                backdate(&files[0])?;
+            }
+            self.install_pack(pack.checksum, files)?;
         }
-        let pack = pack::pack(self.shadow.objects.format, &objects);
-        let dir = &self.shadow.dir;
-        let files = [dir.scratch_file(&pack.data)?, dir.scratch_file(&pack.index)?];
-        if self.batch.purpose != Purpose::Carry {
-            backdate(&files[0])?;
-        }
-        self.install_pack(pack.checksum, files)
+        Ok(())
     }
 
     fn install_copies(&mut self, batch: &mut Batch) -> Result<()> {
