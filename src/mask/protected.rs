@@ -33,6 +33,18 @@ pub(super) fn is_reserved(name: &OsStr) -> bool {
     name.eq_ignore_ascii_case(".git") || name.as_bytes().ends_with(OWN_SUFFIX.as_bytes())
 }
 
+/// The rule that hides a git repository which is not called `.git`.
+pub(super) const SHAPE_RULE: &str = "a git repository";
+/// The patterns in `config/paths.toml` that hide the stores of version control systems.
+const STORE_RULES: [&str; 10] =
+    [".jj", ".hg", ".sl", ".svn", ".bzr", "_darcs", ".pijul", ".fslckout", "*.fossil", ".bare"];
+
+/// Whether a file is hidden for being part of a store. Such a file gives no known values: it holds commit ids and copies
+/// of ordinary files, which must not be masked elsewhere.
+fn is_store(verdict: &Verdict) -> bool {
+    verdict.pattern() == SHAPE_RULE || STORE_RULES.contains(&verdict.pattern())
+}
+
 struct ProtectedFile {
     verdict: Verdict,
     path: PathBuf,
@@ -153,7 +165,7 @@ impl Protected {
             return self.note_target(path, verdict);
         }
         let is_new = self.note_file(path, stat, verdict);
-        if !is_new || !stat.is_file() || verdict.cover == Cover::Visible || super::stores::is_store(verdict) {
+        if !is_new || !stat.is_file() || verdict.cover == Cover::Visible || is_store(verdict) {
             return Vec::new();
         }
         self.values(path, stat, &self.tree, path)

@@ -5,19 +5,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::protected::Protected;
+use super::protected::{Protected, SHAPE_RULE};
 use crate::policy::paths::{Cover, Rule, Verdict};
-
-const SHAPE_RULE: &str = "a git repository";
-/// The patterns in `config/paths.toml` that hide the stores of version control systems.
-const STORE_RULES: [&str; 10] =
-    [".jj", ".hg", ".sl", ".svn", ".bzr", "_darcs", ".pijul", ".fslckout", "*.fossil", ".bare"];
-
-/// Whether a file is hidden for being part of a store. Such a file gives no known values: it holds commit ids and copies
-/// of ordinary files, which must not be masked elsewhere.
-pub(super) fn is_store(verdict: &Verdict) -> bool {
-    verdict.pattern() == SHAPE_RULE || STORE_RULES.contains(&verdict.pattern())
-}
 
 fn is_hex(name: &std::ffi::OsStr, lengths: &[usize]) -> bool {
     lengths.contains(&name.len()) && name.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit)
