@@ -111,7 +111,7 @@ row() {
     echo
 }
 
-daemon() { pgrep -n -f '^veilfs mount'; }
+daemon() { pgrep -o -f '^veilfs mount'; }
 resident() { awk '/^RssAnon/ { printf "%.1f", $2 / 1024 }' "/proc/$(daemon)/status"; }
 
 part_tree() {

@@ -18,6 +18,8 @@ pub(crate) enum Format {
     Tar,
     Compressed(Codec),
     Sqlite(Part),
+    /// A whole history in one file. It is always withheld, as a repository under another name is always hidden.
+    GitBundle,
     /// A format that a placeholder would break and that veilfs does not look into.
     Opaque(&'static str),
 }
@@ -60,8 +62,8 @@ const STARTS: &[(&[u8], Format)] = &[
     (b"\x78\x9c", Format::Opaque("zlib")),
     (b"\x78\xda", Format::Opaque("zlib")),
     (b"PACK\0\0\0", Format::Opaque("git pack")),
-    (b"# v2 git bundle\n", Format::Opaque("git bundle")),
-    (b"# v3 git bundle\n", Format::Opaque("git bundle")),
+    (b"# v2 git bundle\n", Format::GitBundle),
+    (b"# v3 git bundle\n", Format::GitBundle),
     (b"PAR1\x15", Format::Opaque("Parquet")),
     (b"Obj\x01", Format::Opaque("Avro")),
     (b"PGDMP\x01", Format::Opaque("PostgreSQL dump")),
@@ -138,6 +140,7 @@ impl Format {
             Self::Tar => "tar",
             Self::Compressed(codec) => codec.name(),
             Self::Sqlite(_) => "SQLite",
+            Self::GitBundle => "git bundle",
             Self::Opaque(name) => name,
         }
     }

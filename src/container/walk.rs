@@ -50,6 +50,9 @@ impl Inspection<'_> {
             Format::Sqlite(part) => sqlite::inspect(self, entry, part, source, database),
             Format::Tar => archive::tar(self, entry, &mut source.reader()),
             Format::Compressed(codec) => self.decompressed(entry, &mut codec.decoder(source.reader())),
+            Format::GitBundle => {
+                Err(entry.withheld(self.rules, "git-bundle", "is a git bundle, whose history cannot be masked"))
+            }
             Format::Opaque(name) => {
                 self.note_unopened(name);
                 Ok(())
@@ -77,7 +80,7 @@ impl Inspection<'_> {
             Some(Format::Compressed(codec)) => {
                 self.decompressed(entry, &mut codec.decoder(BufReader::new(bytes.chain(content))))
             }
-            Some(format @ (Format::Zip | Format::Sqlite(_))) => {
+            Some(format @ (Format::Zip | Format::Sqlite(_) | Format::GitBundle)) => {
                 self.read_more(entry, content, self.budget.room(), &mut bytes)?;
                 let source = Source { bytes: &bytes, size: bytes.len() as u64 };
                 self.budget.holding(source.size, || self.open(entry, format, source, None))?;

@@ -148,3 +148,13 @@ fn git_does_not_show_a_withheld_archive() {
         assert_no_secret(shown.out);
     });
 }
+
+#[test]
+fn a_git_bundle_is_withheld_under_any_name() {
+    isolated(|shop| {
+        let bundle = "git init -q; echo $T > f; git add f; git commit -qm f; git bundle create -q $P/backup --all";
+        prepare(shop, &format!("{bundle}; tar czf $P/backup.tgz -C $P backup"));
+        shop.mount();
+        ["backup", "backup.tgz"].iter().for_each(|path| assert_withheld(shop, path, "is a git bundle"));
+    });
+}
