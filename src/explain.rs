@@ -50,7 +50,7 @@ pub(crate) fn explain(
 ) -> Explanation {
     let mut stat = present(masker.tree().stat(path)).ok().flatten();
     let private = private.rule(path, stat.as_ref());
-    let by_name = |is_dir| masker.protected.paths.verdict(path, is_dir);
+    let by_name = |is_dir| masker.protected.policy().paths.verdict(path, is_dir);
     let mut verdict =
         stat.map_or_else(|| masker.protected.verdict(path, false), |stat| masker.protected.verdict_of(path, &stat));
     if stat.is_none() || (reader == Reader::Agent && verdict.cover == Cover::Hidden) {
@@ -73,11 +73,7 @@ pub(crate) fn explain(
             ("shadowed", "The real .git is never shown. Git works on a copy of it without secrets.".into())
         }
         Cover::Emptied => {
-            let starts = if masker.env_keys && crate::detect::is_env_file(path) {
-                "with its secret values masked"
-            } else {
-                "empty"
-            };
+            let starts = if masker.policy().shows_keys(path) { "with its secret values masked" } else { "empty" };
             (
                 "emptied",
                 format!(
@@ -89,7 +85,7 @@ pub(crate) fn explain(
             rule.clone_from(&verdict.unscanned);
             ("unscanned", "It is shown as it is, secrets and all.".into())
         }
-        Cover::Visible if !masker.masks => ("unscanned", "Masking is off, so it is shown as it is.".into()),
+        Cover::Visible if !masker.masks() => ("unscanned", "Masking is off, so it is shown as it is.".into()),
         Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| judged(masker, path)) {
             Some(Err(fault)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {fault}.")),
             Some(Ok((_, Some(withheld)))) => {

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::policy::Policy;
+use crate::policy::paths::Cover;
+use crate::policy::source::Source;
 use crate::state::{self, State};
 use crate::text::shown;
 
@@ -11,9 +13,14 @@ use crate::text::shown;
 pub(crate) struct Project {
     /// The real directory, canonical.
     pub root: PathBuf,
+    /// The policy as it was when the project was opened. While a view runs, its masker has the one that is in force.
     pub policy: Policy,
     pub state: State,
     pub audit_log: PathBuf,
+    /// The `--policy` file.
+    pub policy_file: Option<PathBuf>,
+    /// What each flag of this command adds to the policy, as the flag's name and a layer.
+    pub flags: Vec<(&'static str, String)>,
 }
 
 impl Project {
@@ -22,22 +29,55 @@ impl Project {
         let root = Self::root(dir)?;
         let state = State::of(&root)?;
         let audit_log = state::resolved(audit_log.unwrap_or(&state.audit_log()));
-        let mut policy = Policy::load(&root, policy_file, &state).map_err(Error::in_policy)?;
-        if let Ok(inside) = audit_log.strip_prefix(&root) {
-            policy.paths.hide_own(inside, "*", "the audit log")?;
+        let policy = Policy::load(&root, policy_file, &state).map_err(Error::in_policy)?;
+        let policy_file = policy_file.map(|file| std::path::absolute(file).unwrap_or_else(|_| file.into()));
+        let project = Self { root, policy: Policy::default(), state, audit_log, policy_file, flags: Vec::new() };
+        let policy = project.completed(policy)?;
+        let verdict = policy.paths.verdict(Path::new(""), true);
+        if let Some(rule) = verdict.rule.filter(|_| verdict.cover == Cover::Hidden) {
+            let (root, pattern) = (shown(&project.root), shown(&rule.pattern));
+            let message = format!("{root} is hidden by `{pattern}` ({}); start further up", rule.source);
+            return Err(Error::usage(message));
         }
-        if let Ok(inside) = state::resolved(&state::home()?).strip_prefix(&root) {
-            policy.paths.hide_own(inside, "", "the state directory")?;
-        }
-        Ok(Self { root, policy, state, audit_log })
+        Ok(Self { policy, ..project })
     }
 
-    /// Warns of policy keys that wait for `veilfs trust`.
-    pub fn warn_untrusted(&self) {
-        if !self.policy.untrusted.is_empty() {
-            let (keys, file) = (self.policy.untrusted.join(", "), shown(self.root.join(crate::policy::FILE_NAME)));
-            tracing::warn!("ignoring {keys} in {file}; read the file, then run `veilfs trust` in the project");
+    /// Reads the policy again. What the `earlier` versions of its files protected stays protected.
+    pub fn read_policy(&self, earlier: &[Source]) -> Result<Policy> {
+        let sources = Source::of_project(&self.root, self.policy_file.as_deref(), &self.state)?;
+        self.completed(Policy::layered(&self.root, sources, earlier)?)
+    }
+
+    /// Adds what does not come from a policy file.
+    fn completed(&self, mut policy: Policy) -> Result<Policy> {
+        if let Ok(inside) = self.audit_log.strip_prefix(&self.root) {
+            policy.paths.hide_own(inside, "*", "the audit log")?;
         }
+        if let Ok(inside) = state::resolved(&state::home()?).strip_prefix(&self.root) {
+            policy.paths.hide_own(inside, "", "the state directory")?;
+        }
+        for (flag, layer) in &self.flags {
+            // This worked when the flag was given, so only a floor that has closed its key since can refuse it.
+            if let Err(error) = policy.apply(layer, Path::new(flag), &self.root, true) {
+                policy.ignored.push(error.to_string());
+            }
+        }
+        Ok(policy)
+    }
+
+    /// Adds `entries` to the list `key` of the policy, for as long as this command runs.
+    pub fn add_flag(&mut self, flag: &'static str, key: &str, entries: Vec<String>) -> Result<()> {
+        if !entries.is_empty() {
+            let layer = format!("{key} = {}", toml::Value::from(entries));
+            self.policy.apply(&layer, Path::new(flag), &self.root, true)?;
+            self.flags.push((flag, layer));
+        }
+        Ok(())
+    }
+
+    /// Warns of policy keys that wait for `veilfs trust`, or that the floor forbids.
+    pub fn warn_untrusted(&self) {
+        self.policy.ignored.iter().for_each(|sentence| tracing::warn!("{sentence}"));
     }
 
     /// The canonical path of the project at `dir`.

@@ -30,7 +30,7 @@ enum Judged {
 
 pub(crate) struct PrivateDirs {
     project: Tree,
-    paths: Paths,
+    paths: RwLock<Paths>,
     tracked: Arc<Tracked>,
     /// Where the private directories are kept, if this session may make some.
     own: Option<Tree>,
@@ -43,13 +43,23 @@ impl PrivateDirs {
     pub const SIGNATURE: &[u8] = b"Signature: 8a477f597d28d172789f06886806bc55";
 
     pub(super) fn new(project: &Project, tracked: Arc<Tracked>, own: Option<Tree>) -> Result<Self> {
-        let paths = project.policy.paths.clone();
+        let paths = RwLock::new(project.policy.paths.clone());
         Ok(Self { project: open(&project.root)?, paths, tracked, own, judged: RwLock::default() })
     }
 
     /// For a command that only reports.
     pub fn of(project: &Project) -> Result<Self> {
         Self::new(project, Arc::new(Tracked::new(project)), None)
+    }
+
+    /// Replaces the path rules. Only the directories of which the new ones say something else are judged again.
+    pub fn set_paths(&self, paths: &Paths) {
+        let old = std::mem::replace(&mut *self.paths.write(), paths.clone());
+        let says = |paths: &Paths, dir: &Path| {
+            let verdict = paths.verdict(dir, true);
+            (verdict.cover, verdict.private.is_some(), verdict.read_only.is_some())
+        };
+        self.judged.write().retain(|dir, _| says(&old, Path::new(dir)) == says(paths, Path::new(dir)));
     }
 
     /// The rule by which `path` is a private directory or lies in one. `real` is what the project has at `path`.
@@ -93,7 +103,7 @@ impl PrivateDirs {
         if is_git_path(dir) {
             return None;
         }
-        let verdict = self.paths.verdict(dir, true);
+        let verdict = self.paths.read().verdict(dir, true);
         if verdict.cover == Cover::Hidden || verdict.read_only.is_some() {
             return None;
         }

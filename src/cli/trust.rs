@@ -24,7 +24,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let root = Project::root(&args.project.project)?;
     let (state, file) = (State::of(&root)?, shown(root.join(FILE_NAME)));
     if args.revoke {
-        trust::revoke(&state)?;
+        trust::revoke(&root, &state)?;
         return print(format!("{file} can now only tighten protection")).map(|()| ExitCode::SUCCESS);
     }
     match trust::grant(&root, &state)?[..] {

@@ -35,8 +35,12 @@ pub(super) struct Kernel {
 impl Kernel {
     /// Drops a node's pages before returning. The caller must not be handling a request that holds a kernel lock.
     pub fn drop_pages(&self, node: NodeId) {
-        let (confirm, done) = channel();
         let _ = self.queue.send(Order::Send(Notice::Content(node)));
+        self.confirm();
+    }
+
+    fn confirm(&self) {
+        let (confirm, done) = channel();
         let _ = self.queue.send(Order::Confirm(confirm));
         let _ = done.recv();
     }
@@ -62,6 +66,10 @@ impl Cache for Arc<Kernel> {
 
     fn notify(&self, notice: Notice) {
         let _ = self.queue.send(Order::Send(notice));
+    }
+
+    fn wait(&self) {
+        self.confirm();
     }
 }
 

@@ -12,19 +12,17 @@ use parking_lot::RwLock;
 
 use super::format::{Format, Id, Kind, TreePath};
 use super::state::{RecordDir, Written};
+use crate::detect;
 use crate::error::{Context, Result};
 use crate::mask::{Masker, is_object_file};
 use crate::policy::paths::{Cover, Verdict};
-use crate::project::Project;
 use crate::secret::Secret;
 use crate::state::create_private;
 use crate::text::shown;
-use crate::{detect, policy::Policy};
 
 /// Decides what the agent sees of a path, a blob or a text.
 pub struct Masking {
     pub masker: Arc<Masker>,
-    pub policy: Policy,
     /// The repository's directory, relative to the project.
     pub place: PathBuf,
     /// The paths at which some version is an archive or database that holds a secret.
@@ -35,9 +33,9 @@ pub struct Masking {
 }
 
 impl Masking {
-    pub fn new(project: &Project, masker: Arc<Masker>, format: Format, records: &RecordDir) -> Self {
-        let (policy, place, kept) = (project.policy.clone(), records.place.clone(), records.path.join("blobs"));
-        Self { masker, policy, place, withheld: RwLock::default(), format, kept }
+    pub fn new(masker: Arc<Masker>, format: Format, records: &RecordDir) -> Self {
+        let (place, kept) = (records.place.clone(), records.path.join("blobs"));
+        Self { masker, place, withheld: RwLock::default(), format, kept }
     }
 
     /// Turns a path in the repository into one in the project, which is what the masker judges.
@@ -88,7 +86,7 @@ impl Masking {
 
     /// Returns the content that the shadow gets for the real blob `id`, or `None` if that is the real content.
     pub fn blob(&self, path: &TreePath, id: Id, real: &[u8], written: Option<&Written>) -> Result<Option<Vec<u8>>> {
-        let shown = match written.filter(|_| self.masker.masks) {
+        let shown = match written.filter(|_| self.masker.masks()) {
             None => self.render(path, real),
             // What the agent wrote stays as it was written, even a fake token, until a new rule masks more of it.
             Some(written) => {
@@ -119,7 +117,7 @@ impl Masking {
     }
 
     pub fn mask(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
-        if self.masker.masks {
+        if self.masker.masks() {
             detect::apply(&self.masker.known.engine().scan(path, &content), &mut content);
         }
         content

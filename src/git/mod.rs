@@ -98,6 +98,11 @@ impl Shadows {
         !self.registry.with(Standing::Shadowed).is_empty()
     }
 
+    /// Whether every shadow has been masked with the policy that has this fingerprint.
+    pub fn are_masked_with(&self, policy: u64) -> bool {
+        self.registry.policies.lock().iter().all(|its| *its == policy)
+    }
+
     /// Whether the view may serve the overlay's `.git` in the directory `place`. `has_real` says whether the project has
     /// a `.git` there.
     pub fn serves(&self, place: &Path, has_real: bool) -> bool {

@@ -70,6 +70,8 @@ pub struct Registry {
     pub project: Project,
     pub program: GitProgram,
     pub bell: Bell,
+    /// The fingerprint of the policy that each shadow was masked with, as of the worker's last round.
+    pub policies: Mutex<Vec<u64>>,
     /// Each repository's directory, relative to the project.
     standings: Mutex<BTreeMap<PathBuf, Standing>>,
 }
@@ -78,7 +80,7 @@ impl Registry {
     pub fn new(project: &Project, places: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let program = GitProgram::new(TrustedPath::of(project), &project.root, project.policy.paths.clone());
         let standings = Mutex::new(places.into_iter().map(|place| (place, Standing::Unexamined)).collect());
-        Ok(Self { project: project.clone(), program, bell: Bell::new()?, standings })
+        Ok(Self { project: project.clone(), program, bell: Bell::new()?, policies: Mutex::default(), standings })
     }
 
     /// Opens the shadow whose records are in `records`. Only the holder of their lock may write to it.

@@ -56,7 +56,7 @@ impl Masker {
     }
 
     fn is_scanned(&self, path: &Path) -> bool {
-        self.masks && self.protected.verdict(path, false).unscanned.is_none()
+        self.masks() && self.protected.verdict(path, false).unscanned.is_none()
     }
 
     fn pass_over(&self, path: &Path, real: &[u8]) -> Answer<(Pass<'_>, Option<Arc<Record>>)> {
@@ -72,7 +72,7 @@ impl Masker {
     fn inspect(&self, path: &Path, real: &[u8]) -> Answer<Option<(Scanned, Outcome)>> {
         let Some(format) = Format::of(path, real) else { return Ok(None) };
         let (engine, (pass, record)) = (self.known.current_engine()?, self.pass_over(path, real)?);
-        let inspector = Inspector { engine: &engine, paths: &self.protected.paths };
+        let inspector = Inspector { engine: &engine, paths: &self.policy().paths };
         let source = container::Source { bytes: &real, size: real.len() as u64 };
         let inspect = |spans: &[Span]| inspector.inspect(path, format, source, spans, None);
         withheld::judge(pass, path, record.as_deref(), Content::InMemory, inspect).map(Some)

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::around::Around;
 use super::known::KnownValues;
 use super::pass::Searches;
 use super::passwords::PasswordSearch;
@@ -14,6 +15,7 @@ use super::survey::{Enter, Found};
 use crate::backing::Tree;
 use crate::detect::Engine;
 use crate::error::Result;
+use crate::policy::Policy;
 use crate::project::Project;
 use crate::role::Role;
 use crate::store::{Store, Value, ValueId};
@@ -24,12 +26,13 @@ type History = (Vec<Arc<Value>>, FxHashSet<ValueId>);
 pub(crate) struct Masker {
     pub project: Project,
     pub protected: Protected,
+    pub around: Option<Around>,
     pub known: KnownValues,
     pub store: Arc<Store>,
-    /// Whether content is masked at all.
+    /// False for a view that masks nothing, whatever the policy says.
+    may_mask: bool,
+    /// Whether content was masked at the start.
     pub masks: bool,
-    /// Whether env files keep their names and harmless values.
-    pub env_keys: bool,
     pub(super) role: Role,
     /// The values that each path has shown in this session, or has held in git's history. The agent may write their
     /// placeholders there at any time, but they are stored only once it does.
@@ -45,13 +48,24 @@ impl Masker {
         Ok(Self {
             project: project.clone(),
             protected: Protected::new(project, rules.clone(), Some(store.clone()))?,
+            around: Around::of(project, &rules)?,
             known: KnownValues::new(store.clone(), rules),
             store,
+            may_mask: masks,
             masks: masks && project.policy.redact.enabled,
-            env_keys: project.policy.redact.env_keys,
             role,
             history: RwLock::default(),
         })
+    }
+
+    /// The policy that is in force. It can change while a view runs, so ask anew for each piece of work.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.protected.policy()
+    }
+
+    /// Whether content is masked at all.
+    pub fn masks(&self) -> bool {
+        self.may_mask && self.protected.policy.read().redact.enabled
     }
 
     /// The real project.
@@ -66,6 +80,7 @@ impl Masker {
             enter(path, dir, stat);
             super::stores::hide_store_around(&self.protected, path);
         });
+        found.values.extend(self.around.iter().filter(|_| start == Path::new("")).flat_map(Around::survey));
         self.known.learn(std::mem::take(&mut found.values));
         found
     }
@@ -81,19 +96,19 @@ impl Masker {
 
     /// A number that changes whenever the same content might be masked differently.
     pub fn fingerprint(&self) -> u64 {
-        let passwords = self.known.passwords().filter(|_| self.masks).map_or(0, |passwords| passwords.fingerprint());
+        let passwords = self.known.passwords().filter(|_| self.masks()).map_or(0, |passwords| passwords.fingerprint());
         self.fingerprint_with(&self.known.current_engine().unwrap_or_else(|_| self.known.engine().into())) ^ passwords
     }
 
     /// As [`Self::fingerprint`], but it stays the same when known values are added.
     pub fn policy_fingerprint(&self) -> u64 {
-        self.fingerprint_with(&self.known.rules)
+        self.fingerprint_with(&self.protected.sources.rules())
     }
 
     fn fingerprint_with(&self, engine: &Engine) -> u64 {
-        let rules = if self.masks { engine.fingerprint() } else { 0 };
+        let rules = if self.masks() { engine.fingerprint() } else { 0 };
         self.store.hash(&[
-            &self.protected.paths.fingerprint().to_le_bytes(),
+            &self.protected.policy().paths.fingerprint().to_le_bytes(),
             &rules.to_le_bytes(),
             b"bound placeholders",
         ])

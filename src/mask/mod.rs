@@ -8,6 +8,7 @@
 //! through an [`edit::Edit`], which first saves the file's values in the store and then restores each placeholder that
 //! is written.
 
+mod around;
 mod blocks;
 mod checked;
 mod content;
@@ -63,6 +64,7 @@ pub(crate) fn engine_for(project: &Project) -> Result<Engine> {
     let mut values =
         Protected::new(project, engine.clone(), store.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
     values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
+    values.extend(around::Around::of(project, &engine)?.iter().flat_map(around::Around::survey));
     Ok(engine.with_known(&values))
 }
 

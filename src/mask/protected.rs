@@ -17,7 +17,8 @@ use crate::backing::{Errno, FileId, OWN_SUFFIX, Stamp, Stat, Tree};
 use crate::container;
 use crate::detect::{Engine, Kind};
 use crate::error::{Context, Result};
-use crate::policy::paths::{Cover, Paths, Rule, Verdict};
+use crate::policy::Policy;
+use crate::policy::paths::{Cover, Rule, Verdict};
 use crate::project::Project;
 use crate::secret::Secret;
 use crate::store::Store;
@@ -67,11 +68,9 @@ struct Followed {
 
 pub(crate) struct Protected {
     pub(super) tree: Tree,
-    pub paths: Paths,
+    pub(super) policy: RwLock<Arc<Policy>>,
     root: PathBuf,
     pub sources: Sources,
-    /// Whether the policy has content masked at all.
-    pub(super) masks: bool,
     followed: RwLock<Followed>,
 }
 
@@ -80,12 +79,35 @@ impl Protected {
         let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
         Ok(Self {
             tree,
-            paths: project.policy.paths.clone(),
+            policy: RwLock::new(Arc::new(project.policy.clone())),
             root: project.root.clone(),
             sources: Sources::new(rules, store),
-            masks: project.policy.redact.enabled,
             followed: RwLock::default(),
         })
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policy.read().clone()
+    }
+
+    /// Replaces the policy, and forgets each file that only the old one protected.
+    pub(super) fn set_policy(&self, policy: Arc<Policy>, rules: Engine) {
+        self.sources.set_rules(rules);
+        let old = std::mem::replace(&mut *self.policy.write(), policy.clone());
+        let is_lifted = |path: &Path, noted: &Verdict| {
+            let (before, now) = (old.paths.verdict(path, false), policy.paths.verdict(path, false));
+            // A file that has been renamed or linked is protected by a rule that does not match its present name.
+            let is_gone = |rule: &Arc<Rule>| old.paths.has(rule) && !policy.paths.has(rule);
+            now.cover < before.cover
+                || (before.read_only.is_some() && now.read_only.is_none())
+                || noted.rule.iter().filter(|_| noted.cover != Cover::Visible).chain(&noted.read_only).any(is_gone)
+        };
+        let Followed { files, by_inode, aliases, .. } = &mut *self.followed.write();
+        let lifted: FxHashSet<_> = files.extract_if(|_, it| is_lifted(&it.path, &it.verdict)).map(|it| it.0).collect();
+        by_inode.retain(|_, id| !lifted.contains(id));
+        aliases.retain(|path, verdict| !is_lifted(path, verdict));
+        // New rules may find other values in them.
+        files.values_mut().for_each(|noted| noted.is_read = false);
     }
 
     /// The verdict for whatever is or will be at `path`.
@@ -95,7 +117,7 @@ impl Protected {
         if path.as_os_str().as_bytes().ends_with(OWN_SUFFIX.as_bytes()) {
             return Verdict { cover: Cover::Hidden, rule: Some(OWN.clone()), ..Verdict::default() };
         }
-        let mut verdict = self.paths.verdict(path, is_dir);
+        let mut verdict = self.policy.read().paths.verdict(path, is_dir);
         if let Some(database) = container::database_of(path).filter(|_| !is_dir) {
             // A SQLite database's companions hold its rows too, and it cannot be used without them.
             let database = self.verdict(database, false);
@@ -126,10 +148,9 @@ impl Protected {
         let followed = self.followed.read();
         if stat.nlink > 1
             && verdict.unscanned.is_some()
-            && followed
-                .link_names
-                .get(&stat.id.ino)
-                .is_some_and(|names| names.iter().any(|name| self.paths.verdict(name, false).unscanned.is_none()))
+            && followed.link_names.get(&stat.id.ino).is_some_and(|names| {
+                names.iter().any(|name| self.policy.read().paths.verdict(name, false).unscanned.is_none())
+            })
         {
             verdict.unscanned = None;
         }
@@ -231,7 +252,7 @@ impl Protected {
 
     /// The values of the file at `path` if it is a visible settings file that is new or has changed.
     pub fn note_settings(&self, path: &Path, stat: &Stat, verdict: &Verdict) -> Vec<Secret> {
-        let counts = self.masks
+        let counts = self.policy.read().redact.enabled
             && verdict.cover == Cover::Visible
             && verdict.unscanned.is_none()
             && Kind::is_settings_file(path);

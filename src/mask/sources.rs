@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::OFlags;
 use xxhash_rust::xxh3::xxh3_64;
@@ -30,7 +30,7 @@ const MAX_SETTINGS_SIZE: u64 = 1 << 20;
 const MAX_SETTINGS_VALUES: usize = 500;
 
 pub(crate) struct Sources {
-    rules: Engine,
+    rules: RwLock<Engine>,
     /// It knows which secrets the agent has written itself.
     store: Option<Arc<Store>>,
     spent: AtomicU64,
@@ -51,12 +51,24 @@ fn is_shortage(errno: Errno) -> bool {
 impl Sources {
     pub fn new(rules: Engine, store: Option<Arc<Store>>) -> Self {
         let (spent, settings, settings_values, unread, warned) = Default::default();
-        Self { rules, store, spent, settings, settings_values, unread, warned }
+        Self { rules: RwLock::new(rules), store, spent, settings, settings_values, unread, warned }
+    }
+
+    /// The policy's rules, with no known value.
+    pub(super) fn rules(&self) -> Engine {
+        self.rules.read().clone()
+    }
+
+    /// Replaces the rules, after which every file is read again.
+    pub(super) fn set_rules(&self, rules: Engine) {
+        *self.rules.write() = rules;
+        self.settings.lock().clear();
+        self.spent.store(0, Ordering::Relaxed);
     }
 
     fn warn(&self, kind: usize, path: &Path, what: std::fmt::Arguments) {
         if !self.warned[kind].swap(true, Ordering::Relaxed) {
-            let path = self.rules.mask(Path::new(".").join(path).as_os_str().as_encoded_bytes());
+            let path = self.rules().mask(Path::new(".").join(path).as_os_str().as_encoded_bytes());
             tracing::warn!("{} {what}", shown(&*String::from_utf8_lossy(&path)));
         }
     }
@@ -80,7 +92,7 @@ impl Sources {
                 newline.map_or(near, |at| near - OVERLAP + at + 1)
             };
             let end = if is_last { text.len() } else { line_start(text.len()) };
-            values.extend(self.rules.secrets_of(name, &text[..end]));
+            values.extend(self.rules().secrets_of(name, &text[..end]));
             let is_binary = kept == 0 && text.contains(&0);
             if is_last || is_binary {
                 break;
@@ -116,10 +128,10 @@ impl Sources {
                 return Vec::new();
             }
         };
-        let mut values = self.rules.settings_values(path, content.expose());
+        let mut values = self.rules().settings_values(path, content.expose());
         let record = |store: &Arc<Store>| store.cached().record(path, stat.id.into());
         if let Some(record) = self.store.as_ref().filter(|_| !values.is_empty()).and_then(record) {
-            let spans = self.rules.scan(path, content.expose());
+            let spans = self.rules().scan(path, content.expose());
             for own in spans.iter().filter(|span| record.own.contains(&xxh3_64(&span.placeholder))) {
                 values.retain(|value| *value.expose() != content.expose()[own.start as usize..own.end() as usize]);
             }

@@ -63,7 +63,7 @@ impl Census {
 impl Protected {
     pub fn survey(&self, start: &Path, enter: &Enter) -> Found {
         let mut found = self.survey_part(start, enter, None);
-        if start.as_os_str().is_empty() && self.masks {
+        if start.as_os_str().is_empty() && self.policy.read().redact.enabled {
             found.values.extend(self.sources.stored_values());
         }
         found
@@ -93,7 +93,8 @@ impl Protected {
         let mut other_names: Vec<PathBuf> = renamed.map(|file| census.path(file)).collect();
         let linked = census.linked();
         for (ino, names) in linked {
-            let treatment = |name: &PathBuf| (Kind::of(name), self.paths.verdict(name, false).unscanned.is_some());
+            let treatment =
+                |name: &PathBuf| (Kind::of(name), self.policy.read().paths.verdict(name, false).unscanned.is_some());
             if noted.contains(&ino) {
                 other_names.extend(names);
             } else if names.iter().any(|name| treatment(name) != treatment(&names[0])) {

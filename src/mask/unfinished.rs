@@ -82,7 +82,7 @@ impl Tail {
 
     /// Adds a span for the end of a file of `size` bytes, if that may be the start of a secret. Tells whether it has.
     pub fn mask(&self, file: &OpenFile, size: u64, doubt: Doubt, spans: &mut Vec<Span>) -> bool {
-        let unfinished = file.masker.known.rules.unfinished(&self.0);
+        let unfinished = file.masker.protected.sources.rules().unfinished(&self.0);
         let start = match doubt {
             Doubt::LikeSecret => unfinished.like_secret,
             Doubt::OddWord => unfinished.odd_word,

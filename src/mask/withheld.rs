@@ -78,7 +78,7 @@ impl Sniffer {
         let checked = Checking { bytes, copy: self.copy, fault: Cell::new(None) };
         let database = container::open_database_of(file.masker.tree(), file.path);
         let (source, database) = (Source { bytes: &checked, size }, database.as_ref().map(OnDisk::source));
-        let inspector = Inspector { engine, paths: &file.masker.protected.paths };
+        let inspector = Inspector { engine, paths: &file.masker.protected.policy().paths };
         let inspect = |spans: &[Span]| inspector.inspect(file.path, format, source, spans, database);
         let judged = judge(pass, file.path, record, Content::File(Vec::new(), 0), inspect)?;
         checked.fault.take().map_or(Ok(judged), Err)

@@ -131,6 +131,15 @@ impl Host {
         named && self.port.map_or(WEB_PORTS.contains(&port), |listed| listed == port)
     }
 
+    /// Whether this entry admits everything that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let admits = |port| match other.below {
+            true if self.machine == other.machine => Self { below: false, ..self.clone() }.admits(&other.machine, port),
+            _ => self.admits(&other.machine, port),
+        };
+        (self.below || !other.below) && other.port.map_or(WEB_PORTS.into_iter().all(admits), admits)
+    }
+
     /// The loopback address and port, if this entry is one.
     pub fn loopback(&self) -> Option<(&Machine, u16)> {
         let loopback = self.machine == Machine::Local || matches!(self.machine, Machine::Address(a) if a.is_loopback());
@@ -220,6 +229,19 @@ mod tests {
         assert!(!admits("example.org", "example.org", 22));
         assert!(!admits("example.org:8443", "example.org", 443));
         assert!(!admits("127.0.0.1:5432", "127.0.0.2", 5432));
+    }
+
+    #[test]
+    fn an_entry_covers_only_narrower_ones() {
+        let covers = |wide: &str, narrow: &str| wide.parse::<Host>().unwrap().covers(&narrow.parse().unwrap());
+        for narrow in ["*.a.test", "*.b.a.test", "b.a.test", "b.a.test:443"] {
+            assert!(covers("*.a.test", narrow), "{narrow}");
+        }
+        for (wide, other) in
+            [("*.a.test", "a.test"), ("a.test", "*.a.test"), ("a.test:443", "a.test"), ("a.test", "a.test:22")]
+        {
+            assert!(!covers(wide, other), "{wide} {other}");
+        }
     }
 
     #[test]

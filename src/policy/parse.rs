@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer};
+use toml::de::DeTable;
 
 use super::Origin;
 use crate::error::{Error, Result};
@@ -33,10 +34,19 @@ pub(super) fn read(file: &Path) -> Result<Option<String>> {
     }
 }
 
-pub(super) fn toml<T: DeserializeOwned>(origin: &Origin) -> Result<T> {
+/// What a policy's text says, without its comments, its spacing and the order of its keys.
+pub(super) fn meaning(text: &str) -> toml::Table {
+    text.parse().unwrap_or_default()
+}
+
+/// Parses a layer. `edit` may take keys out of it first.
+pub(super) fn toml<T: DeserializeOwned>(origin: &Origin, edit: impl FnOnce(&mut DeTable)) -> Result<T> {
+    let parsed = DeTable::parse(origin.text).and_then(|mut table| {
+        edit(table.get_mut());
+        T::deserialize(toml::de::Deserializer::from(table))
+    });
     // The error's own Display quotes the line, which may hold a secret.
-    toml::from_str(origin.text)
-        .map_err(|error| origin.error(error.span().map_or(0, |span| span.start), reworded(error.message())))
+    parsed.map_err(|error| origin.error(error.span().map_or(0, |span| span.start), reworded(error.message())))
 }
 
 fn reworded(message: &str) -> String {

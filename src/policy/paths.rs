@@ -82,6 +82,46 @@ struct List {
     globs: Gitignore,
     rules: FxHashMap<String, Arc<Rule>>,
     patterns: Vec<String>,
+    /// The way down to the project from the directory that the patterns are relative to.
+    prefix: PathBuf,
+}
+
+impl List {
+    /// The rule that matches `path` itself, which is relative to the patterns' own directory and spelt by [`spelt`].
+    fn rule(&self, kind: Kind, path: &[u8], is_dir: bool) -> Option<&Arc<Rule>> {
+        match self.globs.matched(Path::new(OsStr::from_bytes(path)), is_dir) {
+            // The pattern `.env` is meant for files. A directory of that name is a Python virtualenv, and its files are
+            // not emptied.
+            ignore::Match::Ignore(glob) if kind == Kind::Empty && is_dir && !glob.is_only_dir() => None,
+            ignore::Match::Ignore(glob) => self.rules.get(glob.original()),
+            _ => None,
+        }
+    }
+
+    /// The rule that matches the project's own directory, or one between it and the patterns' directory.
+    fn rule_from_above(&self, kind: Kind) -> Option<Arc<Rule>> {
+        let mut dirs = self.prefix.ancestors().filter(|dir| *dir != Path::new("") && kind != Kind::Private);
+        dirs.find_map(|dir| self.rule(kind, &spelt(dir, kind.protects()), true)).cloned()
+    }
+
+    /// The patterns as they would be written in the project, without those that name something outside it.
+    fn patterns_in_project(&self) -> impl Iterator<Item = String> {
+        self.patterns.iter().filter_map(|line| {
+            let (negation, body) = line.strip_prefix('!').map_or(("", &**line), |body| ("!", body));
+            if self.prefix == Path::new("") || body.starts_with("**/") || !body.trim_end_matches('/').contains('/') {
+                return Some(line.clone());
+            }
+            let rest = body.trim_start_matches('/').strip_prefix(self.prefix.to_str()?)?;
+            rest.starts_with('/').then(|| format!("{negation}{rest}"))
+        })
+    }
+}
+
+/// A path as the globs are matched against it. A glob's `*` does not match a line break, which must not be a way round
+/// a rule.
+fn spelt(path: &Path, folds_case: bool) -> Vec<u8> {
+    let bytes = path.as_os_str().as_bytes().iter().map(|&byte| if byte == b'\n' { b' ' } else { byte });
+    bytes.map(|byte| if folds_case { byte.to_ascii_lowercase() } else { byte }).collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -108,6 +148,10 @@ type Matches = Vec<Option<Arc<Rule>>>;
 #[derive(Clone, Default)]
 pub(crate) struct Paths {
     lists: Vec<(Kind, List)>,
+    /// The floor's rules alone. Whatever they cover is covered, whichever later rule shows it.
+    floor: Option<Box<Paths>>,
+    /// Files that are scanned although `unscanned` matches them.
+    scanned: Vec<PathBuf>,
     dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
     unmatched: Arc<Unmatched>,
 }
@@ -130,7 +174,7 @@ impl Paths {
                 rules.push(Rule { pattern, source: origin.place(at) });
             }
             if !rules.is_empty() && (kind.protects() || kind == Kind::Private || origin.may_loosen(key)) {
-                self.push(kind, rules)?;
+                self.push(kind, rules, origin.prefix)?;
             }
         }
         Ok(())
@@ -139,7 +183,7 @@ impl Paths {
     /// Hides one of veilfs's own files that lies inside the project. `suffix` is a glob that is appended to the path,
     /// to hide related files such as rotated logs too.
     pub fn hide_own(&mut self, path: &Path, suffix: &str, what: &str) -> Result<()> {
-        self.push(Kind::Hide, vec![Rule { pattern: literal(path) + suffix, source: what.into() }])
+        self.push(Kind::Hide, vec![Rule { pattern: literal(path) + suffix, source: what.into() }], Path::new(""))
     }
 
     /// Makes a policy file inside the project read-only.
@@ -147,10 +191,47 @@ impl Paths {
         if path == Path::new(super::FILE_NAME) {
             return Ok(()); // The defaults cover it.
         }
-        self.push(Kind::ReadOnly, vec![Rule { pattern: literal(path), source: "a policy file".into() }])
+        self.push(Kind::ReadOnly, vec![Rule { pattern: literal(path), source: "a policy file".into() }], Path::new(""))
     }
 
-    fn push(&mut self, kind: Kind, rules: Vec<Rule>) -> Result<()> {
+    /// Shows `path` whatever the rules so far say of it, unless they are the floor's.
+    pub fn show(&mut self, path: &Path, source: &str) -> Result<()> {
+        self.push(Kind::Show, vec![Rule { pattern: literal(path), source: source.into() }], Path::new(""))
+    }
+
+    pub fn keep_scanned(&mut self, files: Vec<PathBuf>) {
+        self.scanned = files;
+    }
+
+    pub(super) fn set_floor(&mut self, floor: Self) {
+        self.floor = Some(floor.into());
+    }
+
+    /// Whether the floor hides or empties `path`.
+    pub fn is_covered_by_floor(&self, path: &Path, is_dir: bool) -> bool {
+        self.floor.as_ref().is_some_and(|floor| floor.verdict(path, is_dir).cover != Cover::Visible)
+    }
+
+    /// Makes the rules so far protect whatever they would if the project were the top of its repository, which is
+    /// `prefix` further up.
+    pub(super) fn also_from_above(&mut self, prefix: &Path) {
+        for (kind, list) in std::mem::take(&mut self.lists) {
+            let from_above = List { prefix: prefix.into(), ..list.clone() };
+            // No built-in pattern is tied to the project's own directory, so one list does for both.
+            let is_built_in = list.rules.values().all(|rule| rule.is_built_in());
+            self.lists.extend((!is_built_in).then_some((kind, list)));
+            self.lists.extend((is_built_in || kind.protects()).then_some((kind, from_above)));
+        }
+        (self.dirs, self.unmatched) = Default::default();
+        self.floor.iter_mut().for_each(|floor| floor.also_from_above(prefix));
+    }
+
+    /// Whether some list has the pattern of `rule`.
+    pub fn has(&self, rule: &Rule) -> bool {
+        self.lists.iter().any(|(_, list)| list.patterns.contains(&rule.pattern))
+    }
+
+    fn push(&mut self, kind: Kind, rules: Vec<Rule>, prefix: &Path) -> Result<()> {
         let mut builder = GitignoreBuilder::new(".");
         let mut by_line = FxHashMap::default();
         let patterns = rules.iter().map(|rule| rule.pattern.clone()).collect();
@@ -160,7 +241,7 @@ impl Paths {
             by_line.insert(line, Arc::new(rule));
         }
         let globs = builder.build().context(|| "cannot compile the path rules")?;
-        self.lists.push((kind, List { globs, rules: by_line, patterns }));
+        self.lists.push((kind, List { globs, rules: by_line, patterns, prefix: prefix.into() }));
         (self.dirs, self.unmatched) = Default::default();
         Ok(())
     }
@@ -170,12 +251,13 @@ impl Paths {
         let mut lines = Vec::new();
         for (kind, list) in &self.lists {
             match kind {
-                Kind::Empty => lines.extend(list.patterns.iter().cloned()),
+                Kind::Empty => lines.extend(list.patterns_in_project()),
                 Kind::Private => {
-                    lines.extend(list.patterns.iter().map(|line| format!("{}/", line.trim_end_matches('/'))))
+                    lines.extend(list.patterns_in_project().map(|line| format!("{}/", line.trim_end_matches('/'))))
                 }
-                Kind::Show => lines
-                    .extend(list.patterns.iter().filter(|line| !line.starts_with('!')).map(|line| format!("!{line}"))),
+                Kind::Show => lines.extend(
+                    list.patterns_in_project().filter(|line| !line.starts_with('!')).map(|line| format!("!{line}")),
+                ),
                 _ => {}
             }
         }
@@ -187,12 +269,23 @@ impl Paths {
     pub fn fingerprint(&self) -> u64 {
         let counted = self.lists.iter().filter(|(kind, _)| *kind != Kind::Private);
         let lists: Vec<_> = counted.map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
-        xxhash_rust::xxh3::xxh3_64(format!("{lists:?}").as_bytes())
+        let prefixes = self.lists.iter().map(|(_, list)| list.prefix.to_string_lossy());
+        let floor = self.floor.iter().map(|floor| floor.fingerprint().to_string().into());
+        xxhash_rust::xxh3::xxh3_64(format!("{lists:?}{}", String::from_iter(prefixes.chain(floor))).as_bytes())
     }
 
     /// The verdict for `path`, relative to the project. A rule for a directory covers everything below it.
     pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
-        self.judge(&self.matches(path, is_dir), is_dir)
+        let mut verdict = self.judge(&self.matches(path, is_dir), is_dir);
+        verdict.unscanned.take_if(|_| self.scanned.iter().any(|file| file == path));
+        if let Some(floor) = self.floor.as_ref().map(|floor| floor.verdict(path, is_dir)) {
+            if floor.cover != Cover::Visible && floor.cover >= verdict.cover {
+                (verdict.cover, verdict.rule) = (floor.cover, floor.rule);
+            }
+            (verdict.read_only, verdict.private) =
+                (floor.read_only.or(verdict.read_only), floor.private.or(verdict.private));
+        }
+        verdict
     }
 
     fn judge(&self, matches: &Matches, is_dir: bool) -> Verdict {
@@ -214,7 +307,7 @@ impl Paths {
 
     fn matches(&self, path: &Path, is_dir: bool) -> Arc<Matches> {
         let Some(parent) = path.parent() else {
-            return Arc::new(vec![None; self.lists.len()]);
+            return Arc::new(self.lists.iter().map(|(kind, list)| list.rule_from_above(*kind)).collect());
         };
         let above = self.dir_matches(parent);
         // As in git, no rule can make a path below a hidden directory visible again.
@@ -225,21 +318,13 @@ impl Paths {
         if unmatched.as_ref().is_some_and(|slot| slot.is_taken()) {
             return above;
         }
-        // A glob's `*` does not match a line break, which must not be a way round a rule.
-        let exact: Vec<u8> =
-            path.as_os_str().as_bytes().iter().map(|&byte| if byte == b'\n' { b' ' } else { byte }).collect();
-        let folded = exact.to_ascii_lowercase();
-        let mut found = above.clone();
+        let (exact, folded, mut found) = (spelt(path, false), spelt(path, true), above.clone());
         for (index, (kind, list)) in self.lists.iter().enumerate() {
-            let path = Path::new(OsStr::from_bytes(if kind.protects() { &folded } else { &exact }));
-            match list.globs.matched(path, is_dir) {
-                // The pattern `.env` is meant for files. A directory of that name is a Python virtualenv, and its files
-                // are not emptied.
-                ignore::Match::Ignore(glob) if *kind == Kind::Empty && is_dir && !glob.is_only_dir() => {}
-                ignore::Match::Ignore(glob) => {
-                    Arc::make_mut(&mut found)[index] = list.rules.get(glob.original()).cloned()
-                }
-                _ => {}
+            let from_above = !list.prefix.as_os_str().is_empty();
+            let longer = from_above.then(|| spelt(&list.prefix.join(path), kind.protects()));
+            let path = longer.as_ref().unwrap_or(if kind.protects() { &folded } else { &exact });
+            if let Some(rule) = list.rule(*kind, path, is_dir) {
+                Arc::make_mut(&mut found)[index] = Some(rule.clone());
             }
         }
         if let Some(slot) = unmatched.filter(|_| Arc::ptr_eq(&found, &above)) {

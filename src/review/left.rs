@@ -83,7 +83,7 @@ fn missing_from(masker: &Masker, path: &Path) -> Io<Option<FxHashSet<ValueId>>> 
     let Some((content, stat)) = content(masker, path)? else { return Ok(None) };
     let (content, values) = (content.expose(), masker.store.cached().resolve(&record.restorable));
     // A weak value may stand in the file by chance, so only a masked occurrence counts.
-    let held = match masker.masks && masker.protected.verdict(path, false).unscanned.is_none() {
+    let held = match masker.masks() && masker.protected.verdict(path, false).unscanned.is_none() {
         true => occurring(
             &values,
             masker.spans(path, content).iter().map(|it| &content[it.start as usize..it.end() as usize]),

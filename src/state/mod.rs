@@ -7,6 +7,7 @@
 mod keeper;
 mod owner;
 mod search;
+mod work_trees;
 
 use std::fs::{DirBuilder, File};
 use std::io;
@@ -267,6 +268,11 @@ impl Drop for HomeLock {
         // A child that is between fork and exec shares the descriptor, and would keep the lock.
         let _ = self.0.unlock();
     }
+}
+
+/// The states of the same project in the other work trees of its repository.
+pub(crate) fn of_other_work_trees(root: &Path) -> Vec<State> {
+    work_trees::counterparts(root).unwrap_or_default().iter().filter_map(|dir| State::of(dir).ok()).collect()
 }
 
 /// Every project's state directory.

@@ -62,4 +62,6 @@ pub(crate) trait Cache: Send + Sync {
     fn fill(&self, node: NodeId, content: &[u8]) -> bool;
     /// Acts on `notice` later, from a thread that holds no lock.
     fn notify(&self, notice: Notice);
+    /// Waits until every earlier notice has been acted on. The caller holds no lock, and is handling no request.
+    fn wait(&self);
 }

@@ -11,6 +11,7 @@ use super::{Git, View};
 use crate::backing::{self, Errno, Io, OWN_SUFFIX, present};
 use crate::fault::Answer;
 use crate::mask::is_git_path;
+use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Verdict};
 
 /// What the view needs to know of the project's repositories. No method may block.
@@ -39,10 +40,17 @@ impl View {
         })
     }
 
+    /// Whether the policy lets the view have the `.git` that `path` is or lies in.
+    pub(super) fn allows_git(&self, path: &Path) -> bool {
+        let top = path.ancestors().take_while(|it| is_git_path(it)).last().unwrap_or(path);
+        self.options.git != Git::None
+            && self.masker.policy().git.mode != Mode::Hidden
+            && self.masker.protected.verdict(top, true).cover != Cover::Hidden
+    }
+
     /// Whether the `.git` at `path` comes from the overlay.
     pub(super) fn serves_git(&self, path: &Path) -> bool {
-        let is_allowed =
-            self.options.git != Git::None && self.masker.protected.verdict(path, true).cover != Cover::Hidden;
+        let is_allowed = self.allows_git(path);
         let dir = path.parent().unwrap_or(path);
         let has_real = || self.masker.tree().stat(&dir.join(".git")).is_ok();
         is_allowed && self.repositories.get().is_none_or(|repositories| repositories.serves(dir, has_real()))
@@ -65,7 +73,7 @@ impl View {
     /// Whether the read-only `path` is only the copy of a read-only file in a work tree of the agent's. Git could not
     /// check such a work tree out, or remove it, if it could not write that copy.
     pub(super) fn is_copy_in_work_tree(&self, path: &Path) -> bool {
-        let is_read_only = |path: &Path| self.masker.protected.paths.verdict(path, true).read_only.is_some();
+        let is_read_only = |path: &Path| self.masker.protected.policy().paths.verdict(path, true).read_only.is_some();
         path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty()).any(|dir| {
             let is_noted = self.overlay.read(&work_tree_note(dir), 64).is_ok_and(|it| Ok(it) == self.identity_of(dir));
             is_noted && !is_read_only(dir) && path.strip_prefix(dir).is_ok_and(is_read_only)

@@ -122,7 +122,7 @@ impl View {
     pub fn new(project: &Project, masker: Arc<Masker>, log: Log, outside: Outside, options: Options) -> Result<Self> {
         let overlay = project.state.overlay()?;
         let root = masker.tree().stat(Path::new("")).context(|| format!("cannot read {}", shown(&project.root)))?;
-        let user = options.task.as_deref().unwrap_or(if masker.masks { "agent" } else { "unmasked" });
+        let user = options.task.as_deref().unwrap_or(if masker.masks() { "agent" } else { "unmasked" });
         Ok(Self {
             builds: Builds::open(project, user, options.read_only)?,
             state_dir: project.state.dir().to_owned(),

@@ -37,7 +37,7 @@ pub(crate) struct Outside {
     watch: Option<Watch>,
     stop: Option<OwnedFd>,
     /// Held while events are acted on, so that an open which catches up waits until they have been.
-    buffer: Mutex<Vec<u8>>,
+    pub(super) buffer: Mutex<Vec<u8>>,
     /// Some directory is not watched.
     partial: AtomicBool,
     pub(super) unwatched: Unwatched,
@@ -327,8 +327,8 @@ impl View {
         self.masker.survey(start, &|path, dir, stat| self.outside.add_listed(path, dir, stat));
     }
 
-    /// Events were lost: anything may have changed.
-    fn doubt_everything(&self) {
+    /// Events were lost, or the policy is another: anything may have changed.
+    pub(super) fn doubt_everything(&self) {
         self.survey(Path::new(""));
         let nodes = self.nodes.lock();
         let (ids, names) = (nodes.ids(), nodes.names());

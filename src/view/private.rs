@@ -7,7 +7,6 @@ use rustix::fs::{self, AtFlags, RenameFlags, Timespec, Timestamps};
 use super::View;
 use super::resolve::Entry;
 use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
-use crate::detect;
 use crate::mask::Writable;
 
 /// A larger env file is emptied even with `env_files = "keys"`.
@@ -39,7 +38,7 @@ pub(super) fn touch_parent(project: &Tree, path: &Path) {
 
 impl View {
     pub(super) fn shows_keys(&self, path: &Path, real: &Stat) -> bool {
-        self.masker.env_keys && real.is_file() && real.size <= KEYS_LIMIT && detect::is_env_file(path)
+        real.is_file() && real.size <= KEYS_LIMIT && self.masker.policy().shows_keys(path)
     }
 
     /// What an emptied file holds until the agent changes it.

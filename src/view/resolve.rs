@@ -259,20 +259,22 @@ impl View {
         Ok(Target { path, layer, stat: Stat::of(&fd)?, fd })
     }
 
-    /// The verdict for a file that the kernel already knows. It may have become protected since, by a rename or a
-    /// link made outside; then the node must not reach it.
+    /// The verdict for a file that the kernel already knows. It may have become protected since, by a new policy,
+    /// or by a rename or a link made outside; then the node must not reach it.
     pub(super) fn verdict_now(&self, path: &Path, layer: Layer, stat: &Stat) -> Answer<Verdict> {
         match layer {
-            Layer::Git | Layer::PrivateDir => Ok(Verdict::default()),
-            Layer::Private => Ok(self.masker.protected.verdict(path, false)),
-            Layer::Project => Some(self.masker.protected.verdict_of(path, stat))
-                .filter(|verdict| verdict.cover == Cover::Visible)
-                .ok_or_else(|| Fault::new(Errno::STALE, "it has become protected")),
+            Layer::Git => self.allows_git(path).then(Verdict::default),
+            Layer::PrivateDir => Some(Verdict::default()),
+            Layer::Private => Some(self.masker.protected.verdict(path, false)).filter(|it| it.cover != Cover::Hidden),
+            Layer::Project => {
+                Some(self.masker.protected.verdict_of(path, stat)).filter(|it| it.cover == Cover::Visible)
+            }
         }
+        .ok_or_else(|| Fault::new(Errno::STALE, "it has become protected"))
     }
 
     pub(super) fn is_scanned(&self, layer: Layer, verdict: &Verdict) -> bool {
-        self.masker.masks && matches!(layer, Layer::Project | Layer::Private) && verdict.unscanned.is_none()
+        self.masker.masks() && matches!(layer, Layer::Project | Layer::Private) && verdict.unscanned.is_none()
     }
 }
 

@@ -50,7 +50,8 @@ impl Unmounted {
         let scratch = tempfile::tempdir_in("/dev/shm").unwrap();
         let (root, state) = (scratch.path().join("project"), State::at(scratch.path().join("state")));
         fs::create_dir(&root).unwrap();
-        let project = Project { root, policy: policy.clone(), audit_log: state.audit_log(), state };
+        let (audit_log, policy_file, flags) = (state.audit_log(), None, Vec::new());
+        let project = Project { root, policy: policy.clone(), audit_log, state, policy_file, flags };
         let view = open(&project);
         Self {
             caller: Caller { pid: 0, uid: view.owner.0, gid: view.owner.1, wait: Wait::AsNeeded },

@@ -39,7 +39,7 @@ pub(super) struct Readings(Mutex<VecDeque<Reading>>);
 impl View {
     fn masked_xattr(&self, name: &OsStr, value: &[u8]) -> Option<Vec<u8>> {
         // Browsers and curl note a download's URL here, credentials and all.
-        let is_text = self.masker.masks && name.as_bytes().starts_with(b"user.");
+        let is_text = self.masker.masks() && name.as_bytes().starts_with(b"user.");
         is_text.then(|| self.masker.known.engine().mask(value)).filter(|masked| masked != value)
     }
 

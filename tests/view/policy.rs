@@ -23,7 +23,9 @@ fn a_projects_policy_loosens_only_while_it_is_trusted() {
         assert_eq!(shop.read_view("app.yml"), app_yml());
         assert!(shop.read_view(".env").contains("DEBUG=false"));
         assert_no_secret(shop.read_view(".env"));
-        shop.write("veilfs.toml", format!("{loose}# edited\n"));
+        shop.write("veilfs.toml", format!("# A comment.\n{}", loose.replace(" = ", "=").replace('\n', "\r\n")));
+        assert_eq!(verdict(shop, ".env"), "masked");
+        shop.write("veilfs.toml", format!("{loose}private = ['edited/']\n"));
         assert_eq!(verdict(shop, ".env"), "emptied");
         shop.outside("veilfs trust; veilfs trust --revoke").ok();
         assert_eq!(verdict(shop, ".env"), "emptied");

@@ -168,10 +168,9 @@ impl Scan<'_> {
     fn covered(&self) -> Result<FxHashSet<PathBuf>> {
         let covered = mask::survey(self.project, &self.engine)?;
         for (path, found) in &covered {
-            let redact = &self.project.policy.redact;
             let verdict = match found.cover {
                 Cover::Hidden => Verdict::Hidden,
-                _ if redact.env_keys && detect::is_env_file(path) => Verdict::Keys,
+                _ if self.project.policy.shows_keys(path) => Verdict::Keys,
                 _ => Verdict::Emptied,
             };
             let is_dir = self.tree.stat(path).is_ok_and(|stat| stat.is_dir());

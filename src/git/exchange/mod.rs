@@ -46,7 +46,7 @@ impl Exchange {
         dir: ShadowDir,
     ) -> Result<Self> {
         let (records, dir) = (records.open()?, Arc::new(dir));
-        let (masking, pace) = (Masking::new(project, masker, real.format, &records.dir), Pace::new(dir.clone()));
+        let (masking, pace) = (Masking::new(masker, real.format, &records.dir), Pace::new(dir.clone()));
         let objects = Objects::new(Source::Shadow(dir.clone()), real.format);
         let submodules = Submodules::new(project, &records.dir.place);
         let repos = Repos { shadow: ShadowRepo { objects, dir }, real, submodules };
@@ -123,7 +123,7 @@ impl Exchange {
     /// Joins the sessions that use the shadow, for as long as the returned file is open. The caller holds the lock.
     pub fn join_sessions(&mut self) -> Result<(File, Audience)> {
         let file = self.records.dir.lock_file("sessions")?;
-        let (audience, push) = (Audience::besides(&file), self.masking.policy.git.push.clone());
+        let (audience, push) = (Audience::besides(&file), self.masking.masker.policy().git.push.clone());
         if audience == Audience::Nobody {
             // No agent is running, so this lock can only have been left by a git command that was killed.
             self.repos.shadow.dir.remove("index.lock").ok();
@@ -144,6 +144,8 @@ impl Exchange {
     /// Takes a step, and then answers the agent's requests. The caller holds the lock.
     pub fn step_and_respond(&mut self, queue: &mut Queue) -> Result<()> {
         queue.take(&self.repos.shadow.dir)?;
+        // The policy may have changed, and a session that starts now is compared with this one as it is now.
+        self.records.ledger.push = self.masking.masker.policy().git.push.clone();
         let stepped = self.step(Audience::ThisSession, Turn::Later);
         if stepped.as_ref().is_ok_and(|is_complete| !is_complete) {
             return Ok(());

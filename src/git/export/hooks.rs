@@ -128,7 +128,7 @@ impl Exporter<'_> {
             SCRIPT.as_bytes().replace(format!("$git_dir/{COPIES}"), quoted)
         });
         // A list of allowed commands would refuse the script, and log that at every commit.
-        let own = &NAMES[..if self.masking.policy.commands.is_set() { 1 } else { 4 }];
+        let own = &NAMES[..if self.masking.masker.policy().commands.is_set() { 1 } else { 4 }];
         for name in NAMES {
             let path = Path::new("hooks").join(name);
             // A hook that the agent has installed stays, unless the user has one of that name. Earlier releases wrote a

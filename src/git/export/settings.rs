@@ -68,7 +68,7 @@ impl Exporter<'_> {
                 return Err(Error::failure(message));
             }
         }
-        if config.is_on("commit.gpgsign") && !self.masking.policy.git.sign {
+        if config.is_on("commit.gpgsign") && !self.masking.masker.policy().git.sign {
             tracing::warn!(
                 "{label}: commit.gpgsign is set, but the agent's commits will not be signed; `sign = true` under [git] in \
                  veilfs.toml signs them with your key as they land"
@@ -85,7 +85,7 @@ impl Exporter<'_> {
     pub fn export_settings(&mut self, boundaries: &[TreePath]) -> Result<()> {
         let (config, is_nested) = (&*self.real.config, !self.masking.place.as_os_str().is_empty());
         let place = self.masking.place.to_string_lossy();
-        let emptied = self.masking.policy.paths.emptied_patterns();
+        let emptied = self.masking.masker.policy().paths.emptied_patterns();
         let emptied = emptied.iter().filter_map(|line| rerooted(line.as_bytes(), if is_nested { &place } else { "" }));
         let mut exclude = bstr::concat(emptied);
         exclude.extend(self.masking.withheld.read().iter().chain(boundaries).flat_map(TreePath::pattern));

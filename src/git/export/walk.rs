@@ -62,7 +62,7 @@ impl Exporter<'_> {
                 }
             }
             let Some((time, parents)) = queue.pop() else { return Ok(found) };
-            let has_room = self.id_map.commits.len() + found.len() < self.masking.policy.git.history;
+            let has_room = self.id_map.commits.len() + found.len() < self.masking.masker.policy().git.history;
             let is_recent = has_room || self.ledger.horizon.is_none_or(|horizon| time >= horizon);
             if found.len() >= budget || !is_recent {
                 let Some(head) = head.filter(|head| found.contains_key(head)) else { return Ok(found) };

@@ -47,7 +47,7 @@ impl Importer<'_> {
     }
 
     pub fn signs(&self) -> bool {
-        self.masking.policy.git.sign && self.real.config.is_on("commit.gpgsign")
+        self.masking.masker.policy().git.sign && self.real.config.is_on("commit.gpgsign")
     }
 
     fn write_content(&mut self, made: &Made) -> Result<()> {

@@ -81,7 +81,7 @@ impl Responder<'_> {
         let Some((branch, id)) = branch.zip(Id::parse(id)) else {
             return refuse("only branches can be pushed from the view, and none can be deleted".into());
         };
-        if !self.masking.policy.git.may_push(branch) {
+        if !self.masking.masker.policy().git.may_push(branch) {
             let line = toml::Value::from(vec![branch]);
             return refuse(format!(
                 "the policy does not let the agent push {}. Commits land in the project, and the user pushes from there. \

@@ -126,6 +126,8 @@ impl Worker {
 
     pub fn run(mut self) {
         loop {
+            let policies = self.members.values().map(|member| member.exchange.records().ledger.policy);
+            *self.admitter.registry.policies.lock() = policies.collect();
             let (events, is_last) = self.wait();
             // If the project has been moved, its path leads elsewhere. Each step then fails, and says so.
             let is_in_place = self.admitter.registry.project.state.check_project_is_in_place().is_ok();
