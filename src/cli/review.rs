@@ -29,6 +29,9 @@ pub(super) struct Args {
     /// Drop an edit or held commits
     #[arg(long, value_name = "ITEM", num_args = 1..)]
     discard: Vec<String>,
+    /// Keep an edit private to the agent for good, or keep a placeholder in its file
+    #[arg(long, value_name = "ITEM", num_args = 1..)]
+    keep: Vec<String>,
     /// Put values back in the file that they left
     #[arg(long, value_name = "ITEM", num_args = 1..)]
     restore: Vec<String>,
@@ -36,10 +39,10 @@ pub(super) struct Args {
     #[arg(long, value_name = "ITEM", num_args = 1..)]
     prune: Vec<String>,
     /// List without asking
-    #[arg(long, conflicts_with_all = ["accept", "discard", "restore", "prune"])]
+    #[arg(long, conflicts_with_all = ["accept", "discard", "keep", "restore", "prune"])]
     list: bool,
     /// List as JSON
-    #[arg(long, conflicts_with_all = ["accept", "discard", "restore", "prune"])]
+    #[arg(long, conflicts_with_all = ["accept", "discard", "keep", "restore", "prune"])]
     json: bool,
 }
 
@@ -49,16 +52,17 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let project = open_project(&args.project.project, &args.policy, None)?;
     let masker = Arc::new(Masker::open(&project, true, Role::Agent)?);
     masker.survey(Path::new(""), &|_, _, _| {});
-    let items = review::pending(&project, &masker)?;
+    let (items, kept) = (review::pending(&project, &masker)?, review::kept(&project, &masker)?);
     let flags = [
         (Decision::Accept, &args.accept),
         (Decision::Discard, &args.discard),
+        (Decision::Keep, &args.keep),
         (Decision::Restore, &args.restore),
         (Decision::Prune, &args.prune),
     ];
 
     if flags.iter().any(|(_, words)| !words.is_empty()) {
-        let chosen = chosen(&items, &flags)?;
+        let chosen = chosen(&items, &kept, &flags)?;
         for (item, _) in
             chosen.iter().filter(|(item, decision)| item.kind == "commits" && *decision == Decision::Accept)
         {
@@ -90,6 +94,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         return print(format!("{:#}", json!(all))).map(|()| ExitCode::SUCCESS);
     }
     leftovers.iter().try_for_each(|left| print(format!("{}: {}", shown(&left.path), left.text)))?;
+    kept.iter().try_for_each(|item| print(format!("{}: the agent's own copy is kept private", item.path)))?;
     if items.is_empty() {
         print(if leftovers.is_empty() { "Nothing awaits review." } else { "Nothing else awaits review." })?;
     } else if !args.list && std::io::stdin().is_terminal() {
@@ -97,20 +102,35 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     } else {
         items.iter().try_for_each(show)?;
         print("Settle an edit or commits with --accept or --discard, and values with --restore or --prune.")?;
+        if items.iter().any(|item| item.takes(Decision::Keep)) {
+            print("With --keep, an edit stays private to the agent, or a placeholder stays in its file.")?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The items that the flags name, all checked before any is acted on. A name wins over `all`.
-fn chosen<'a>(items: &'a [Item], flags: &[(Decision, &Vec<String>)]) -> Result<Vec<(&'a Item, Decision)>> {
+/// The items that the flags name, all checked before any is acted on. A name wins over `all`, which leaves out
+/// those that are `kept`.
+fn chosen<'a>(
+    items: &'a [Item],
+    kept: &'a [Item],
+    flags: &[(Decision, &Vec<String>)],
+) -> Result<Vec<(&'a Item, Decision)>> {
     let mut words: Vec<(Decision, &String)> =
         flags.iter().flat_map(|(decision, words)| words.iter().map(|word| (*decision, word))).collect();
     words.sort_by_key(|(_, word)| *word == "all");
     let mut chosen: Vec<(&Item, Decision, bool)> = Vec::new();
     for (decision, word) in words {
         let all = word == "all";
-        let named: Vec<&Item> =
-            items.iter().filter(|item| item.decisions.contains(&decision) && (all || item.is_named(word))).collect();
+        let candidates = items.iter().chain(if all { &[] } else { kept }).filter(|item| all || item.is_named(word));
+        let (named, others): (Vec<&Item>, Vec<&Item>) = candidates.partition(|item| item.takes(decision));
+        if let Some(item) = others.first().filter(|_| named.is_empty() && !all) {
+            let (name, path, summary) = (decision.name(), &item.path, &item.summary);
+            return Err(Error::usage(format!(
+                "--{name} does not apply to {path}, which takes {}: {summary}",
+                item.flags()
+            )));
+        }
         if named.is_empty() && !all {
             return Err(Error::usage(format!(
                 "there is nothing called {} to {}; `veilfs review --list` shows what is pending",
@@ -144,11 +164,11 @@ fn show(item: &Item) -> Result<()> {
 fn ask(project: &Project, masker: &Arc<Masker>, items: &[Item]) -> Result<()> {
     for item in items {
         show(item)?;
-        let [first, second] =
-            item.decisions.map(|decision| format!("[{}]{}", &decision.name()[..1], &decision.name()[1..]));
+        let choices = item.choices().iter().map(|it| format!("[{}]{}", &it.name()[..1], &it.name()[1..]));
+        let choices = Vec::from_iter(choices).join(", ");
         loop {
             let mut answer = String::new();
-            let asked = write!(std::io::stderr(), "{first}, {second}, [s]kip or [q]uit? ")
+            let asked = write!(std::io::stderr(), "{choices}, [s]kip or [q]uit? ")
                 .and_then(|()| std::io::stdin().read_line(&mut answer));
             let ended = asked.context(|| "cannot read the answer")? == 0;
             let answer = answer.trim().to_lowercase();
@@ -158,7 +178,7 @@ fn ask(project: &Project, masker: &Arc<Masker>, items: &[Item]) -> Result<()> {
             if "skip".starts_with(&answer) {
                 break;
             }
-            if let Some(&decision) = item.decisions.iter().find(|decision| decision.name().starts_with(&answer)) {
+            if let Some(&decision) = item.choices().iter().find(|decision| decision.name().starts_with(&answer)) {
                 print(item.decide(project, masker, decision)?)?;
                 break;
             }

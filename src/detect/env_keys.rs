@@ -1,79 +1,48 @@
 //! Masks an env file under the setting `env_files = "keys"`.
 //!
-//! The names stay readable, and so do values that are clearly harmless, such as a port number. Everything else is
-//! masked, including comments.
+//! The names stay readable, and so do the values that [`super::env_values`] finds harmless, such as a port number.
+//! Everything else is masked, including comments. A masked value gets a placeholder of its own [`shape`], so that a program
+//! which checks its settings still starts.
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use bstr::ByteSlice;
-use regex::bytes::Regex;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::dotenv::{self, Item};
+use super::env_values::{self, Part};
 use super::found::{Form, Found};
-use super::inert::listed;
 use super::kind::Syntax;
-use super::names::{self, Meaning};
 use super::placeholder::Labels;
-use super::texture::{is_random, pieces, run};
+use super::shape::{self, Role};
+use super::texture::run;
 use super::{Engine, Span, weak_placeholder};
 
 const RULE: &str = "env-value";
 /// A larger file is masked whole.
 const MAX_SIZE: usize = 1 << 20;
 
-const SWITCHES: &str = "true false yes no on off 0 1 null none";
-const VOCABULARY: &str = "development dev production prod staging test testing local localhost 127.0.0.1 0.0.0.0 debug \
-    info warn warning error trace verbose json text utf-8 utf8 utc auto enabled disabled http https";
-/// A name that ends in one of these holds a setting.
-const SETTINGS: &str = "env environment stage mode level host hostname port url uri endpoint origin origins domain name \
-    region zone tz timezone locale lang language dir directory path file driver connection adapter backend provider \
-    format version model bucket database db schema queue channel prefix scheme protocol timeout ttl interval limit size \
-    count max min workers threads concurrency retries seconds minutes hours days ms currency title encoding";
-
-static URL: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r"(?-u)^[a-z][a-z0-9+:]*://(?:[\w.-]*:([^\s/]+)@)?([\w.,:-]*(?:/[\w.-]*){0,4})(?:\?(?:(?:sslmode|schema|charset|ssl)=[\w-]+&?)+)?$";
-    Regex::new(pattern).expect("a constant pattern")
-});
-
-/// The part of `value` to mask, which is empty if the value is harmless.
-fn secret_part(name: &[u8], value: &[u8]) -> Range<usize> {
-    let variable = value.strip_prefix(b"${").and_then(|rest| rest.strip_suffix(b"}"));
-    if variable.is_some_and(|name| name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')) {
-        return 0..0;
-    }
-    let words: Vec<_> = pieces(name).filter(|piece| piece[0].is_ascii_alphabetic()).collect();
-    let meaning = names::meaning(name);
-    let private =
-        meaning.is_some() || words.iter().any(|word| listed("webhook hook pin salt seed private secret", word));
-    let setting = words.last().is_some_and(|last| listed(SETTINGS, last))
-        || words.first().is_some_and(|first| listed("max min num", first));
-    if listed(SWITCHES, value) && meaning != Some(Meaning::Password) || !private && listed(VOCABULARY, value) {
-        return 0..0;
-    }
-    if private || !setting {
-        return 0..value.len();
-    }
-    let plain = |text: &[u8]| !text.split(|byte| b"/.,:".contains(byte)).any(|part| is_random(part) || part.len() > 40);
-    match URL.captures(value) {
-        Some(url) if plain(&url[2]) => url.get(1).map_or(0..0, |password| password.range()),
-        None if value.iter().all(|&byte| byte.is_ascii_alphanumeric() || b"_-./, ".contains(&byte)) && plain(value) => {
-            0..0
-        }
-        _ => 0..value.len(),
-    }
-}
-
-/// Returns the parts of an item to mask: the secret part of its value, and its comment. Comments often hold an old
+/// Returns the parts of an item to mask: the secret parts of its value, and its comment. Comments often hold an old
 /// value.
-fn secret_parts(text: &[u8], item: &Item) -> [Range<usize>; 2] {
+fn secret_parts(text: &[u8], item: &Item) -> Vec<Part> {
     let written = &item.written;
-    let part = item.key.as_ref().map_or(0..0, |key| secret_part(key.as_bytes(), &text[written.clone()]));
+    let parts = item.key.iter().flat_map(|key| env_values::secret_parts(key.as_bytes(), &text[written.clone()]));
+    let parts = parts.map(|(part, role)| (written.start + part.start..written.start + part.end, role));
     let rest = &text[written.end..item.range.end];
     let quote = usize::from(item.key.is_some() && rest.first().is_some_and(|byte| b"\"'`".contains(byte)));
     let marks = quote + run(&rest[quote..], |byte| b" \t#".contains(&byte));
-    [written.start + part.start..written.start + part.end, written.end + marks..item.range.end]
+    parts.chain([(written.end + marks..item.range.end, Role::Text)]).collect()
+}
+
+/// Cuts a part into its lines, so that the line breaks stay where they are.
+fn lines(text: &[u8], part: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut at = part.start;
+    text[part].split(|byte| b"\n\r".contains(byte)).filter_map(move |line| {
+        let range = at..at + line.len();
+        at = range.end + 1;
+        (!line.trim().is_empty()).then_some(range)
+    })
 }
 
 /// Collects an env file, and masks it at its end.
@@ -101,25 +70,38 @@ impl Reader {
             let placeholder = weak_placeholder(self.len, 0);
             return vec![Span { start: 0, placeholder, rule: RULE.into(), strong: false, value_hash: 0 }];
         }
-        let text = &self.text;
-        let mut found = Vec::new();
-        for part in dotenv::parse(text).iter().flat_map(|item| secret_parts(text, item)) {
-            // Each line is masked separately, so that the line breaks stay where they are.
-            let mut at = part.start;
-            for line in text[part].split(|byte| b"\n\r".contains(byte)) {
-                let range = at..at + line.len();
-                at = range.end + 1;
-                if !line.trim().is_empty() {
-                    found.push(Found::new(range, RULE, Form::Weak));
-                }
-            }
-        }
+        let (text, items) = (&self.text, dotenv::parse(&self.text));
+        let parts: Vec<Part> = items.iter().flat_map(|item| secret_parts(text, item)).collect();
+        let masked_lines = parts.iter().flat_map(|(part, _)| lines(text, part.clone()));
+        let mut found = masked_lines.map(|line| Found::new(line, RULE, Form::Weak)).collect();
         engine.search(text, 0..text.len(), Syntax::Config, 0, &mut found);
-        let mut masked = 0;
         let span = |found: Found| {
-            let before = std::mem::replace(&mut masked, found.range.end);
-            self.labels.span(engine, text, before, found)
+            let (range, form) = (found.range.clone(), found.form);
+            // A weak value's placeholder comes from its name, so that it is the same in each file and each spelling.
+            let item = &items[items.partition_point(|item| item.range.end <= range.start)];
+            let mut span =
+                self.labels.span_by(engine, text, xxh3_64(item.key.as_deref().unwrap_or("").as_bytes()), found);
+            let part = parts.get(parts.partition_point(|(part, _)| part.end <= range.start));
+            let role = part.filter(|(part, _)| part.start <= range.start).map_or(Role::Value, |(_, role)| *role);
+            if let Some(shaped) = shape::of(&text[range], form, role, &span.placeholder) {
+                span.placeholder = shaped.into();
+            }
+            span
         };
         found.into_iter().map(span).collect()
+    }
+}
+
+impl Engine {
+    /// Returns `value` as an env file shows it under `name`. It has the same length, and it is the same in every session
+    /// of a project. A harmless value comes back as it is.
+    #[cfg_attr(not(test), allow(dead_code, reason = "it is for values that are handed to a sandbox as variables"))]
+    pub fn env_placeholder(&self, name: &str, value: &[u8]) -> Vec<u8> {
+        let quote = [b"'", b"`"].into_iter().find(|quote| !value.contains_str(quote)).unwrap_or(b"\"");
+        let mut entry = [name.as_bytes(), b"=", quote, value, quote, b"\n"].concat();
+        let mut reader = Reader::new(Path::new(".env"));
+        reader.feed(&entry);
+        super::apply(&reader.finish(self), &mut entry);
+        entry[name.len() + 2..][..value.len()].to_vec()
     }
 }

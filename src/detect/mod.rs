@@ -22,6 +22,7 @@ mod custom;
 pub(crate) mod dotenv;
 mod edges;
 mod env_keys;
+mod env_values;
 mod found;
 pub(crate) mod gitleaks;
 mod go_regex;
@@ -40,6 +41,7 @@ mod plain;
 mod scanner;
 mod search;
 mod setting;
+mod shape;
 mod stream;
 mod structure;
 mod table;
@@ -55,7 +57,7 @@ use std::sync::Arc;
 
 pub(crate) use custom::{CustomRule, LazyRegex};
 pub(crate) use kind::{Kind, is_env_file};
-pub(crate) use placeholder::{placeholders, weak_placeholder};
+pub(crate) use placeholder::{holds_placeholder, placeholders, weak_placeholder};
 pub(crate) use scanner::Scanner;
 pub(crate) use stream::Stream;
 

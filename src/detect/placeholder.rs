@@ -6,7 +6,8 @@
 //! value.
 //!
 //! In the long form, the marker is `REDACTED` and a letter for the length. Where that leaves too little room for the
-//! tag, the short form is used: `XX` and a character for the length, or `XQ` at a length of four bytes.
+//! tag, the short form is used: `XX` and a character for the length, or `XQ` at a length of four bytes. Keys mode
+//! also spells placeholders in hex, and their marker is `facade00`.
 
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +24,9 @@ use super::texture::{BOM, head, last_line, run, run_back, tail};
 use super::{Engine, Span};
 
 const LABEL: &[u8] = b"REDACTED";
+pub(super) const HEX_LABEL: &[u8] = b"facade00";
+/// The length of the shortest placeholder in hex.
+pub(super) const MIN_HEX: usize = 16;
 /// The symbols of a tag. There are no vowels and no `p`, so that a tag never spells a name that a detector reacts to.
 const TAG: &[u8; 48] = b"0123456789bcdfghjklmnqrstvwxzBCDFGHJKLMNQRSTVWXZ";
 const LENGTHS: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
@@ -105,11 +109,21 @@ fn is_short(word: &[u8]) -> bool {
 pub(crate) fn placeholders(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     static FORMS: LazyLock<Regex> = LazyLock::new(|| {
         let tag = TAG.as_bstr();
-        Regex::new(&format!(r"(?-u)REDACTED(?:[a-zZ][{tag}]+|[0-9])\b|\bXX[89a-e][{tag}]+\b"))
+        let hex = r"(?:facade00|FACADE00)[0-9a-fA-F-]{8,}";
+        Regex::new(&format!(r"(?-u)REDACTED(?:[a-zZ][{tag}]+|[0-9])\b|\bXX[89a-e][{tag}]+\b|{hex}"))
             .expect("a constant pattern")
     });
     let whole = |found: &Match| found.as_bytes()[0] != b'X' || is_short(found.as_bytes());
     FORMS.find_iter(text).filter(whole).map(|found| found.range())
+}
+
+fn has_label(text: &[u8]) -> bool {
+    text.contains_str(LABEL) || text.contains_str(HEX_LABEL) || text.contains_str("FACADE00")
+}
+
+/// Whether a short text, such as an entry of an env file, holds a placeholder of any length.
+pub(crate) fn holds_placeholder(text: &[u8]) -> bool {
+    has_label(text) || text.split(|byte| !byte.is_ascii_alphanumeric()).any(is_short)
 }
 
 /// Whether `text[range]` holds a placeholder or is part of one.
@@ -119,7 +133,7 @@ pub(super) fn touches(text: &[u8], range: &Range<usize>) -> bool {
     let end = range.end + run(head(&text[range.end..], LABEL.len()), symbol);
 
     let padding = range.len() >= 8 && text[range.clone()].iter().all(|&byte| byte == b'X');
-    padding || text[start..end].contains_str(LABEL) || is_short(&text[range.clone()])
+    padding || has_label(&text[start..end]) || is_short(&text[range.clone()])
         // The shortest forms turn up by chance between the slashes of base64.
         || text[range.clone()].split(|&byte| !symbol(byte)).any(|word| word.len() >= 6 && is_short(word))
 }
@@ -185,9 +199,14 @@ impl Labels {
 
     /// Returns the span for `found`, with its offset in `text`. `masked` is the end of the previous span.
     pub fn span(&mut self, engine: &Engine, text: &[u8], masked: usize, found: Found) -> Span {
-        let value = &text[found.range.clone()];
         let before = last_line(&text[masked..found.range.start], 128);
         let seed = xxh3_64_with_seed(before.strip_prefix(BOM).unwrap_or(before).trim_ascii_start(), self.seed);
+        self.span_by(engine, text, seed, found)
+    }
+
+    /// As [`Self::span`], with the `seed` from which a weak value's placeholder is made.
+    pub fn span_by(&mut self, engine: &Engine, text: &[u8], seed: u64, found: Found) -> Span {
+        let value = &text[found.range.clone()];
         let placeholder = match found.form {
             Form::Weak => self.mint.weak(value.len(), seed),
             Form::Number => [b"\"", &*self.mint.weak(value.len() - 2, seed), b"\""].concat().into(),

@@ -1,10 +1,10 @@
-//! The agent's private copies of emptied files, as edits to accept or discard.
+//! The agent's private copies of emptied files, as edits to accept, to discard, or to keep private for good.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use rustix::fs::FileType;
+use rustix::fs::{AtFlags, FileType, unlinkat};
 
 use super::merge::{self, Merged, Sources};
 use super::{Decision, Item, Subject, displayed, short_id};
@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::mask::{Masker, is_git_path};
 use crate::project::Project;
 use crate::secret::Secret;
-use crate::text::shown;
+use crate::text::{shown, shown_bytes};
 use crate::view::private;
 
 /// A larger copy can only be discarded, or merged by hand.
@@ -32,6 +32,13 @@ fn overlay(project: &Project) -> Result<Tree> {
     Tree::at(&dir).context(|| format!("cannot open {}", shown(&dir)))
 }
 
+/// The overlay's note that the user keeps the copy at `path` private. It stays when the agent removes the copy.
+fn kept_note(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(".kept");
+    private::base_of(Path::new(&name))
+}
+
 fn copies(overlay: &Tree) -> Vec<PathBuf> {
     let found = Mutex::new(Vec::new());
     overlay.walk(Path::new(""), 1, |dir, opened| {
@@ -48,10 +55,11 @@ fn copies(overlay: &Tree) -> Vec<PathBuf> {
     found
 }
 
-pub(super) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
+/// The copies that differ from what they started as: either those that the user has `kept` private, or the others.
+pub(super) fn changed(project: &Project, masker: &Masker, kept: bool) -> Result<Vec<Item>> {
     let overlay = overlay(project)?;
     let mut items = Vec::new();
-    for path in copies(&overlay) {
+    for path in copies(&overlay).into_iter().filter(|path| overlay.stat(&kept_note(path)).is_ok() == kept) {
         let copy = match overlay.read(&path, LIMIT) {
             Ok(copy) => Some(Secret::new(copy)),
             Err(Errno::FBIG) => None,
@@ -67,9 +75,15 @@ pub(super) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
         let edit = Edit { path, copy };
         let (summary, details) = match edit.merged(project, masker, &overlay) {
             Ok((merged, _)) => {
-                let lines =
-                    merged.changes.iter().map(|(sign, text, note)| format!("{sign} {}{note}", displayed(masker, text)));
-                ("edited by the agent".into(), lines.collect())
+                let line = |(sign, text, note): &(char, Vec<u8>, &str)| {
+                    let line = displayed(masker, text);
+                    let is_masked = *sign != '=' && line != shown_bytes(text.trim_ascii_end());
+                    format!(
+                        "{sign} {line}{note}{}",
+                        if is_masked { " (the agent's own value, masked here)" } else { "" }
+                    )
+                };
+                ("edited by the agent".into(), merged.changes.iter().map(line).collect())
             }
             Err(error) => (format!("edited by the agent; {error}"), Vec::new()),
         };
@@ -130,14 +144,13 @@ impl Edit {
         };
         let templates: Vec<Vec<u8>> =
             names.iter().flat_map(|name| TEMPLATE_SUFFIXES.map(|suffix| (name, suffix))).filter_map(template).collect();
-        let mut scanner = masker.known.engine().env_scanner(&self.path);
-        scanner.feed(real.as_ref().map_or(&[], Secret::expose));
-        let sources = Sources {
-            real: real.as_ref().map(Secret::expose),
-            masked: &scanner.finish(),
-            base: &base,
-            templates: &templates,
+        let scan = |text: &[u8]| {
+            let mut scanner = masker.known.engine().env_scanner(&self.path);
+            scanner.feed(text);
+            scanner.finish()
         };
+        let sources =
+            Sources { real: real.as_ref().map(Secret::expose), scan: &scan, base: &base, templates: &templates };
         Ok((merge::merge(copy.expose(), &sources, crate::detect::is_env_file(&self.path)), to))
     }
 
@@ -156,6 +169,14 @@ impl Edit {
         Ok(format!("discarded the agent's copy of {}", shown(&self.path)))
     }
 
+    pub fn keep(&self, project: &Project) -> Result<String> {
+        let path = shown(&self.path);
+        overlay(project)?.replace(&kept_note(&self.path), b"", 0o600).context(|| format!("cannot keep {path}"))?;
+        Ok(format!(
+            "the agent keeps its own {path}, and you are not asked again; --accept or --discard with its path ends that"
+        ))
+    }
+
     fn remove(&self, masker: &Masker, overlay: &Tree) -> Result<()> {
         if overlay.read(&self.path, LIMIT).ok().map(Secret::new) != self.copy {
             return Err(Error::failure(format!(
@@ -163,7 +184,10 @@ impl Edit {
                 shown(&self.path)
             )));
         }
-        private::remove(masker.tree(), overlay, &self.path)
+        let (dir, name) =
+            overlay.parent(&self.path).context(|| format!("cannot open the copy of {}", shown(&self.path)))?;
+        present(unlinkat(dir, kept_note(Path::new(name)), AtFlags::empty()))
+            .and_then(|_| private::remove(masker.tree(), overlay, &self.path))
             .context(|| format!("cannot remove the copy of {}", shown(&self.path)))
     }
 }

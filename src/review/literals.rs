@@ -20,10 +20,10 @@ pub(super) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
         id: short_id(masker.store.hash(&[path.as_os_str().as_bytes(), &stamp.to_le_bytes()])),
         kind: "placeholder",
         path: displayed(masker, path.as_os_str().as_bytes()),
-        summary: "holds a placeholder in place of a real value; rebuild, edit or remove it, or accept it as it is"
+        summary: "holds a placeholder in place of a real value, so it may not work for you; rebuild, edit or remove it"
             .into(),
         details: Vec::new(),
-        decisions: [Decision::Accept, Decision::Discard],
+        decisions: [Decision::Keep, Decision::Accept],
         subject: Subject::Literal(Literal { path, stamp }),
     };
     Ok(literals::found(project)?.into_iter().map(item).collect())
@@ -42,12 +42,8 @@ pub(crate) fn summary(items: &[Item]) -> Option<String> {
 
 impl Literal {
     /// `name` is the path as the item shows it.
-    pub fn decide(&self, project: &Project, name: &str, decision: Decision) -> Result<String> {
-        if decision != Decision::Accept {
-            // The file may hold the user's own work too, and `--discard all` has never deleted anything of the project.
-            return Ok(format!("left {name} as it is; remove it yourself if you do not need it"));
-        }
+    pub fn keep(&self, project: &Project, name: &str) -> Result<String> {
         literals::accept(project, &self.path, self.stamp)?;
-        Ok(format!("accepted {name} as it is, until it changes"))
+        Ok(format!("{name} keeps its placeholder, and is not listed again until it changes"))
     }
 }

@@ -4,16 +4,17 @@ use std::ops::Range;
 
 use bstr::ByteSlice;
 
-use crate::detect::Span;
-use crate::detect::dotenv;
+use crate::detect::{Span, dotenv, holds_placeholder};
 use crate::secret::Secret;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
+const HOLDS_PLACEHOLDER: &str = " (left out: it holds a placeholder)";
+
 pub(super) struct Sources<'a> {
     pub real: Option<&'a [u8]>,
-    /// The secret values in `real`.
-    pub masked: &'a [Span],
+    /// Finds the secret values in a text.
+    pub scan: &'a dyn Fn(&[u8]) -> Vec<Span>,
     /// What the copy started as.
     pub base: &'a [u8],
     /// The project's `.env.example` and the like.
@@ -58,11 +59,8 @@ fn sets(text: &[u8], item: &Item) -> bool {
 
 pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
     let theirs = items(copy, by_key);
-    let Some(real) = sources.real else {
-        let lines = theirs.iter().map(|item| bare(&copy[item.range.clone()])).filter(|text| !text.is_empty());
-        return Merged { content: Secret::new(copy), changes: lines.map(|text| ('+', text.to_vec(), "")).collect() };
-    };
-    let ours = items(real, by_key);
+    let Some(real) = sources.real else { return new_file(copy, &theirs) };
+    let (ours, masked) = (items(real, by_key), (sources.scan)(real));
     let line_end: &[u8] = if real.contains_str("\r\n") { b"\r\n" } else { b"\n" };
     let as_lines = |prefix: &[u8], text: &[u8]| {
         text.lines().flat_map(|line| [prefix, line, line_end].concat()).collect::<Vec<u8>>()
@@ -79,12 +77,15 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
         if text.is_empty() || (item.key.is_none() && text.starts_with(b"#")) || superseded || unchanged {
             continue;
         }
-        let new = restored(text, real, sources.masked);
+        let Some(new) = restored(text, real, &masked, sources.scan) else {
+            changes.push(('=', text.to_vec(), " (left out: it would put a secret where the agent can read it)"));
+            continue;
+        };
         let Some(at) = ours.iter().rposition(|old| old.key.is_some() && old.key == item.key) else {
-            if new.contains_str("REDACTED") {
-                changes.push(('=', text.to_vec(), " (left out: it holds a placeholder)"));
+            if holds_placeholder(&new) {
+                changes.push(('=', text.to_vec(), HOLDS_PLACEHOLDER));
             } else {
-                changes.push(('+', text.to_vec(), ""));
+                changes.push(('+', text.to_vec(), if new == text { "" } else { " (with your real value)" }));
                 added.extend(as_lines(b"", &new));
             }
             continue;
@@ -96,10 +97,10 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
         let old_text = &real[old.range.clone()];
         let old_comment = comment_of(bare(old_text));
         let value_end = old.range.start + old_text.trim_ascii_end().len() - old_comment.len();
-        let is_secret = sources.masked.iter().any(|span| (old.range.start..value_end).contains(&(span.start as usize)));
+        let is_secret = masked.iter().any(|span| (old.range.start..value_end).contains(&(span.start as usize)));
         let is_blank = item.value.as_ref().is_none_or(|value| value.expose().is_empty());
         if is_blank
-            || new.contains_str("REDACTED")
+            || holds_placeholder(&new)
             || (is_secret && sources.templates.iter().any(|template| sets(template, item)))
         {
             changes.push((
@@ -115,11 +116,12 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
         let kept = if is_secret { as_lines(b"# replaced: ", bare(old_text)) } else { Vec::new() };
         let bom = if old_text.starts_with(BOM) { BOM } else { b"" };
         parts[at] = [bom, &kept, &as_lines(b"", &[export, &new, comment].concat())].concat();
-        changes.push((
-            '~',
-            text.to_vec(),
-            if is_secret { " (replaces a secret, which stays as a comment)" } else { "" },
-        ));
+        let note = match () {
+            () if !is_secret => "",
+            () if holds_placeholder(text) => " (with your real value; the old line stays as a comment)",
+            () => " (replaces a secret, which stays as a comment)",
+        };
+        changes.push(('~', text.to_vec(), note));
     }
 
     let mut content = parts.concat();
@@ -130,12 +132,34 @@ pub(super) fn merge(copy: &[u8], sources: &Sources, by_key: bool) -> Merged {
     Merged { content: Secret::new(content), changes }
 }
 
-/// `text` with the real file's values in place of their placeholders.
-fn restored(text: &[u8], real: &[u8], masked: &[Span]) -> Vec<u8> {
-    let distinctive = masked.iter().filter(|span| span.placeholder.len() >= 4);
-    distinctive.fold(text.to_vec(), |text, span| {
-        text.replace(&span.placeholder, &real[span.start as usize..span.end() as usize])
-    })
+/// A file that only the agent has. It is taken whole, apart from the entries that hold a placeholder.
+fn new_file(copy: &[u8], items: &[Item]) -> Merged {
+    let (mut content, mut changes) = (Vec::new(), Vec::new());
+    for text in items.iter().map(|item| &copy[item.range.clone()]) {
+        if holds_placeholder(text) {
+            changes.push(('=', bare(text).to_vec(), HOLDS_PLACEHOLDER));
+        } else {
+            content.extend(text);
+            changes.extend((!bare(text).is_empty()).then(|| ('+', bare(text).to_vec(), "")));
+        }
+    }
+    Merged { content: Secret::new(content), changes }
+}
+
+/// `text` with the real file's values in place of their placeholders. It is `None` if one of them would not be masked
+/// there, as under the name of a harmless setting.
+fn restored(text: &[u8], real: &[u8], masked: &[Span], scan: &dyn Fn(&[u8]) -> Vec<Span>) -> Option<Vec<u8>> {
+    let (mut new, mut places) = (text.to_vec(), Vec::new());
+    // A placeholder in the shape of a number cannot be told from a number that the agent has chosen.
+    for span in masked.iter().filter(|span| holds_placeholder(&span.placeholder)) {
+        for at in text.find_iter(&span.placeholder) {
+            new[at..][..span.placeholder.len()].copy_from_slice(&real[span.start as usize..span.end() as usize]);
+            places.push(at as u64..(at + span.placeholder.len()) as u64);
+        }
+    }
+    let spans = scan(&new);
+    let is_masked = |place: &Range<u64>| spans.iter().any(|span| span.start <= place.start && place.end <= span.end());
+    places.iter().all(is_masked).then_some(new)
 }
 
 /// The comment that ends an entry, with the space before it: the first `#` from which on the value does not change.

@@ -23,6 +23,7 @@ pub(crate) use literals::summary as placeholder_summary;
 pub(crate) enum Decision {
     Accept,
     Discard,
+    Keep,
     Restore,
     Prune,
 }
@@ -32,6 +33,7 @@ impl Decision {
         match self {
             Self::Accept => "accept",
             Self::Discard => "discard",
+            Self::Keep => "keep",
             Self::Restore => "restore",
             Self::Prune => "prune",
         }
@@ -56,7 +58,8 @@ pub(crate) struct Item {
     pub path: String,
     pub summary: String,
     pub details: Vec<String>,
-    pub decisions: [Decision; 2],
+    /// The decisions that the JSON lists. An edit can also be kept.
+    decisions: [Decision; 2],
     #[serde(skip)]
     subject: Subject,
 }
@@ -71,7 +74,7 @@ fn displayed(masker: &Masker, line: &[u8]) -> String {
 }
 
 pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
-    let mut items = edits::pending(project, masker)?;
+    let mut items = edits::changed(project, masker, false)?;
     items.extend(left::pending(masker)?);
     items.extend(git::held(project)?.into_iter().map(|held| Item {
         id: held.id,
@@ -84,6 +87,11 @@ pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
     }));
     items.extend(literals::pending(project, masker)?);
     Ok(items)
+}
+
+/// The private copies that the user has chosen to keep. They await nothing, but can still be accepted or discarded.
+pub(crate) fn kept(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
+    edits::changed(project, masker, true)
 }
 
 /// Forgets the stored values that masking does not need, and returns how many there were.
@@ -102,20 +110,32 @@ impl Item {
         match (&self.subject, decision) {
             (Subject::Edit(edit), Decision::Accept) => edit.accept(project, masker),
             (Subject::Edit(edit), Decision::Discard) => edit.discard(project, masker),
+            (Subject::Edit(edit), Decision::Keep) => edit.keep(project),
             (Subject::Left(left), Decision::Restore) => left.restore(masker),
             (Subject::Left(left), Decision::Prune) => left.prune(masker),
             (Subject::Commits, Decision::Accept | Decision::Discard) => {
                 git::settle(project, masker.clone(), &self.id, decision == Decision::Accept)
             }
-            (Subject::Literal(literal), Decision::Accept | Decision::Discard) => {
-                literal.decide(project, &self.path, decision)
-            }
-            _ => Err(Error::usage(format!(
-                "{} takes --{} or --{}",
-                self.id,
-                self.decisions[0].name(),
-                self.decisions[1].name()
-            ))),
+            (Subject::Literal(literal), Decision::Keep | Decision::Accept) => literal.keep(project, &self.path),
+            _ => Err(Error::usage(format!("{} takes {}", self.id, self.flags()))),
         }
+    }
+
+    /// The decisions that the user is offered.
+    pub fn choices(&self) -> &[Decision] {
+        match self.subject {
+            Subject::Edit(_) => &[Decision::Accept, Decision::Discard, Decision::Keep],
+            Subject::Literal(_) => &[Decision::Keep],
+            _ => &self.decisions,
+        }
+    }
+
+    pub fn takes(&self, decision: Decision) -> bool {
+        self.decisions.contains(&decision) || self.choices().contains(&decision)
+    }
+
+    /// The flags that settle this item, as in "--restore or --prune".
+    pub fn flags(&self) -> String {
+        Vec::from_iter(self.choices().iter().map(|decision| format!("--{}", decision.name()))).join(" or ")
     }
 }

@@ -26,6 +26,7 @@ fn review_and_the_summary_name_each_for_as_long_as_it_holds_one() {
         assert!(shop.run("true").err.contains("a placeholder in 1 file: big\n"));
         shop.veilfs(&["review", "--discard", "all"]).ok();
         assert_eq!(listed(shop), ["big"]);
+        shop.veilfs(&["review", "--discard", "big"]).fails_with("which takes --keep");
         shop.veilfs(&["review", "--accept", "big"]).ok();
         assert_eq!((listed(shop).len(), &*shop.run("test -s big").err), (0, ""));
     });

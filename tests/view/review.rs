@@ -68,6 +68,49 @@ fn with_keys_shown_only_the_agents_changes_are_merged() {
 }
 
 #[test]
+fn a_placeholder_never_reaches_a_real_env_file_and_a_secret_never_reaches_a_harmless_name() {
+    isolated(|shop| {
+        let real = format!("SIGNING_KEY={}\nDB_PASSWORD=tulip\nACCOUNT=4821\n", hex::encode(noise(5, 16)));
+        shop.write(".env", &real);
+        shop.write("veilfs.toml", "[redact]\nenv_files = 'keys'\n");
+        shop.veilfs(&["trust"]).ok();
+        shop.mount();
+        shop.inside(". ./.env; head -2 .env > .env.test; echo PORT=1 >> .env.test").ok();
+        shop.inside(
+            ". ./.env; printf 'HOST=%s\\nTIMEOUT=%s\\nOLD_KEY=%s\\n' $DB_PASSWORD $ACCOUNT $SIGNING_KEY >> .env",
+        )
+        .ok();
+        let listed = shop.veilfs(&["review"]).ok();
+        assert!(
+            listed.contains("where the agent can read it") && listed.contains("(with your real value)"),
+            "{listed}"
+        );
+        shop.veilfs(&["review", "--accept", "all"]).ok();
+        assert_eq!(shop.read_real(".env"), format!("{real}TIMEOUT=1000\nOLD_KEY={}\n", hex::encode(noise(5, 16))));
+        assert_eq!(shop.read_real(".env.test"), "PORT=1\n");
+    });
+}
+
+#[test]
+fn a_kept_copy_stays_private_and_is_not_asked_about_again() {
+    isolated(|shop| {
+        let real = shop.read_real(".env");
+        shop.mount();
+        shop.inside("echo DEBUG=true > .env").ok();
+        shop.veilfs(&["review", "--keep", ".env"]).ok();
+        shop.remount();
+        shop.inside("echo PORT=1 >> .env").ok();
+        assert_eq!(shop.veilfs(&["review", "--json"]).ok(), "[]\n");
+        assert!(shop.veilfs(&["review"]).ok().starts_with(".env: the agent's own copy is kept private"));
+        shop.outside("veilfs review --accept all; veilfs review --discard all").ok();
+        assert_eq!((shop.read_real(".env"), shop.read_view(".env").as_str()), (real, "DEBUG=true\nPORT=1\n"));
+        shop.veilfs(&["review", "--discard", ".env"]).ok();
+        shop.inside("echo PORT=2 >> .env").ok();
+        assert!(shop.veilfs(&["review"]).ok().contains("+ PORT=2"));
+    });
+}
+
+#[test]
 fn new_files_are_accepted_whole_or_discarded() {
     isolated(|shop| {
         shop.mount();
