@@ -39,7 +39,12 @@ impl Shop {
     #[track_caller]
     pub fn await_landing(&self) {
         let position = "git branch --show-current; git log --format='%s %at'";
-        self.await_outside(position, self.inside(position).ok().trim_end());
+        // Older history may still be arriving in the view, so what it shows now is only the start of the whole.
+        let start = self.inside(position).ok();
+        eventually(&format!("the project is at {start:?}"), || {
+            let real = self.outside(position).out;
+            real.starts_with(&start) && real == self.inside(position).out
+        });
     }
 
     /// Does the same for the newest commit alone, for a view that has less history than the project.
