@@ -63,7 +63,7 @@ pub(crate) use stream::Stream;
 
 use crate::secret::Secret;
 use custom::CustomRules;
-use literals::{Literals, Scope};
+use literals::Literals;
 use search::Owner;
 
 /// The rule of a span that holds a known value and matches no rule of a provider.
@@ -151,12 +151,7 @@ impl Engine {
         for (index, pattern) in patterns.iter().enumerate() {
             hash.update(&pattern.bytes().len().to_le_bytes()).update(pattern.bytes());
             for offset in pattern.anchors() {
-                Arc::make_mut(&mut literals).add_at(
-                    pattern.bytes(),
-                    offset as i32,
-                    Owner::Known(index as u32),
-                    Scope::Everywhere,
-                );
+                Arc::make_mut(&mut literals).add_part(pattern.bytes(), offset, Owner::Known(index as u32));
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());

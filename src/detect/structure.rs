@@ -117,8 +117,8 @@ fn report_children(text: &[u8], name: &[u8], leaves: &[Leaf], syntax: Syntax, fo
     // Below a key such as `auth` or `keys`, most entries are about a credential and are not one.
     let names_entries = meaning < Meaning::Token || meaning == Meaning::Token && (is_plural || spells("cred"));
     let is_entry = |key| !names::is_descriptive(key) && !names::is_public_part(key);
-    for leaf in leaves {
-        let counts = match leaf.keys[..] {
+    for leaf in leaves.iter().filter(|leaf| leaf.is_text(text, syntax)) {
+        let counts = || match leaf.keys[..] {
             [] => true,
             [key] | [_, key] if listed(VALUES, key) => true,
             [key] => names_entries && is_entry(key),
@@ -133,9 +133,9 @@ fn report_children(text: &[u8], name: &[u8], leaves: &[Leaf], syntax: Syntax, fo
         let is_likely = || match meaning {
             Meaning::Password if bar == Bar::Numbered => value.iter().any(u8::is_ascii_lowercase) || is_strong(value),
             Meaning::Password | Meaning::Doubtful | Meaning::Credential => true,
-            _ => is_dense(value) && is_strong(value) && !value.contains(&b'|'),
+            _ => !value.contains(&b'|') && is_strong(value) && is_dense(value),
         };
-        if counts && is_likely() {
+        if is_likely() && counts() {
             leaf.report(text, syntax, meaning, bar, found);
         }
     }
