@@ -225,6 +225,8 @@ impl<'a> Cursor<'a> {
     fn link(&mut self) -> Option<Link> {
         let closed = self.quote().is_some();
         self.eat_any(&["]", "[]", "**"]);
+        // PowerShell sets a variable with `${env:NAME} = …`.
+        self.attempt(|cursor| cursor.eat("}") && cursor.rest().starts_with(b" = "));
         self.index();
         if closed && self.eat(")") {
             self.skip(is_blank);

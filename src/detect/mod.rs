@@ -71,7 +71,7 @@ pub(crate) const KNOWN_RULE: &str = "known-value";
 
 /// Raise this with every change in the code that changes what is found. It is a part of the engine's fingerprint, so
 /// what was masked by the old code, such as git's shadow, is then masked again.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 /// A masked span. Its length is its placeholder's.
 #[derive(Clone, Debug, PartialEq, Eq)]

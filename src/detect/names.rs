@@ -7,10 +7,49 @@ use super::inert::listed;
 use super::texture::{pieces, run_back, tail};
 
 /// Every name that `meaning` accepts holds one of these.
-pub(super) const STEMS: [&str; 31] = [
-    "pass", "pwd", "psw", "pword", "secret", "scrt", "_sec", "token", "_tok", "tkn", "key", "auth", "cred", "psk",
-    "_pat", "_pw", "pw=", "pw:", "pw\"", "pw'", "pw =", "pw>", "salt", "pepper", "jwt", "bearer", "sessid", "session",
-    "_sk", ".sid", "cookie",
+pub(super) const STEMS: [&str; 42] = [
+    "pass",
+    "pwd",
+    "psw",
+    "pword",
+    "secret",
+    "scrt",
+    "_sec",
+    "secrt",
+    "psec",
+    "isec",
+    "tsec",
+    "token",
+    "_tok",
+    "stok",
+    "itok",
+    "htok",
+    "tkn",
+    "key",
+    "auth",
+    "cred",
+    "psk",
+    "_pat",
+    "_pw",
+    "pw=",
+    "pw:",
+    "pw\"",
+    "pw'",
+    "pw =",
+    "pw>",
+    "salt",
+    "pepper",
+    "jwt",
+    "bearer",
+    "sessid",
+    "session",
+    "_sk",
+    ".sid",
+    "cookie",
+    "kennwort",
+    "contrasen",
+    "senha",
+    "_seed",
 ];
 
 /// What a name says about its value, from the strongest hint at a secret to the weakest.
@@ -59,9 +98,11 @@ const ACTIONS: &str = "update require requires generate allow skip check validat
     disable hide mask rotate manage force expire send get create delete with without needs";
 /// Before `secret`, these words say what a secret that is kept elsewhere holds, as in `passwordSecret`.
 const CONTENTS: &str = "password credential credentials creds cert certs certificate ca ssl registry config env from";
-/// These may be glued to the front of `pass`, `pw` or `sec`, as in `smtppass`.
+/// These may be glued to the front of `pass` or `pw`, as in `smtppass`.
 const OWNERS: &str = "db sql mysql pg redis mongo ldap bind smtp mail ftp sftp ssh vpn wifi proxy admin root user my app api \
     client login auth master store key trust require new";
+/// These may be glued to the front of `tok` or `sec`, as in `appsec`.
+const ISSUED_TO: &str = "api app access auth client refresh";
 /// Before `pass`, these words show that it does not mean a password, as in `render_pass`.
 const ROUNDS: &str = "render first second multi single low high proxy fastcgi uwsgi by compiler must should all test";
 /// After the word that suggests a secret, these words leave its meaning as it is, as in `password_prod`.
@@ -84,8 +125,9 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
     let last = word[word.len() - 1].to_ascii_lowercase();
     let spellings: &[&str] = match last {
         b'd' => &["password", "passwd", "pswd", "pword", "passwrd"],
-        b'e' => &["passphrase", "passcode"],
-        b't' => &["passwort"],
+        b'e' => &["passphrase", "passcode", "motdepasse"],
+        b't' => &["passwort", "kennwort"],
+        b'a' => &["contrasena", "senha"],
         _ => &[],
     };
     if spellings.iter().any(|end| stem(end).is_some()) {
@@ -94,7 +136,7 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
     if ["pass", "pw", "pwd", "psw", "passw"].into_iter().any(owned) || listed("masterauth psk", word) {
         return (!listed(ROUNDS, before)).then(|| password(before));
     }
-    if let Some(before) = stem("secret").or_else(|| stem("scrt")) {
+    if let Some(before) = stem("secret").or_else(|| stem("scrt")).or_else(|| stem("secrt")) {
         let meaning = if listed(CONTENTS, before) { Meaning::Doubtful } else { password(before) };
         return (!listed(NAMING, before)).then_some(meaning);
     }
@@ -113,8 +155,12 @@ fn word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
 /// What a word says that hints at a secret only at the end of a name. `SESSION_JWT` is one, but `JWT_ISSUER` is not.
 fn last_word_meaning(word: &[u8], before: &[u8]) -> Option<Meaning> {
     let ends = |end: &str| word.len() > end.len() && tail(word, end.len()).eq_ignore_ascii_case(end.as_bytes());
+    let is_issued = |end: &str| ends(end) && listed(ISSUED_TO, &word[..word.len() - end.len()]);
     if listed("jwt bearer cred pepper sessid phpsessid sessionid jsessionid", word)
         || !before.is_empty() && listed("tok sec sk", word) && !listed(HARMLESS, before)
+        || is_issued("tok")
+        || is_issued("sec")
+        || listed("signing wallet master otp totp", before) && listed("seed", word)
     {
         Some(Meaning::Token)
     } else if !before.is_empty() && listed("salt", word)
@@ -149,7 +195,14 @@ fn meaning_of<'a>(name: &[u8], words: impl Iterator<Item = &'a [u8]>) -> Option<
 }
 
 fn words(name: &[u8]) -> impl Iterator<Item = &[u8]> {
-    pieces(name).filter(|piece| piece[0].is_ascii_alphabetic())
+    pieces(name).filter(|piece| piece[0].is_ascii_alphabetic()).flat_map(|word| {
+        // A variant may be glued on, as in `PASSWORDPROD`.
+        let is_glued =
+            |variant: &&str| word.len() > 8 && tail(word, variant.len()).eq_ignore_ascii_case(variant.as_bytes());
+        let variant = ["prod", "dev", "staging", "live", "base"].into_iter().find(is_glued);
+        let (word, variant) = word.split_at(word.len() - variant.map_or(0, str::len));
+        std::iter::once(word).chain(Some(variant).filter(|variant| !variant.is_empty()))
+    })
 }
 
 pub(super) fn meaning(name: &[u8]) -> Option<Meaning> {

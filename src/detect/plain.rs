@@ -1,13 +1,15 @@
 //! Lets the detectors read through a terminal's colour codes and through escapes such as `%3D` and `&quot;`.
 //!
 //! The lines that hold one are copied with the codes left out and the escapes decoded. That *plain* copy is searched
-//! too, and what is found in it is moved back to its place in the text.
+//! too, and what is found in it is moved back to its place in the text. A document that is quoted in a string, with `\n`
+//! for its line breaks, gets a second copy in which it is *unfolded* into lines.
 
 use std::ops::Range;
 
 use bstr::ByteSlice;
 
 use super::found::{Form, Found};
+use super::kind::Syntax;
 use super::texture::{head, last_line, run};
 
 /// The starts of colour codes as a terminal gets them and as programs print them escaped.
@@ -17,6 +19,8 @@ pub(super) const COLOURS: [&str; 13] = [
 ];
 /// The escapes of what stands between a name and its value.
 pub(super) const ESCAPES: [&str; 8] = ["%3d", "%3a", "%22:", "r%20", "\\u002", "\\u003d", "\\x22", "\\x3d"];
+/// What follows a key or a label in YAML whose line breaks are escaped, or are carriage returns alone.
+pub(super) const BREAKS: [&str; 8] = [":\\n ", ":\\n-", "|\\n ", "\\n  value:", ":\r ", ":\r-", "|\r ", "\r  value:"];
 /// The quotes of HTML, which also occur in saved pages.
 pub(super) const ENTITIES: [&str; 5] = ["&quot;", "&apos;", "&#34;", "&#39;", "&#x2"];
 
@@ -43,8 +47,10 @@ fn number(digits: Option<&[u8]>, radix: u32) -> Option<u8> {
 
 /// Returns the length of the colour code or escape that `rest` starts with, and the byte that an escape stands for.
 fn decoded(rest: &[u8]) -> Option<(usize, Option<u8>)> {
-    if !matches!(rest[0], 0x1b | b'\\' | b'^' | b'%' | b'&') {
-        return None;
+    match rest {
+        [b'\r', next, ..] if *next != b'\n' => return Some((1, Some(b'\n'))),
+        [0x1b | b'\\' | b'^' | b'%' | b'&', ..] => {}
+        _ => return None,
     }
     // In a string within a string, an escape's backslash is doubled.
     if let [b'\\', b'\\', b'u' | b'x', ..] = rest {
@@ -77,21 +83,42 @@ fn decoded(rest: &[u8]) -> Option<(usize, Option<u8>)> {
     Some((len, Some(byte)))
 }
 
+/// Does the same for a document in a string. The quotes around it end its first and last line.
+fn unfolded(rest: &[u8]) -> Option<(usize, Option<u8>)> {
+    match rest {
+        [b'\\', b'n' | b'r', ..] => Some((2, Some(b'\n'))),
+        [b'\\', byte @ (b'"' | b'\\'), ..] => Some((2, Some(*byte))),
+        [b'"', ..] => Some((1, Some(b'\n'))),
+        _ => decoded(rest),
+    }
+}
+
 /// The plain copy of some lines, with the text around them.
 pub(super) struct Plain {
     pub text: Vec<u8>,
     /// Where the lines are in the copy.
     pub lines: Range<usize>,
+    pub syntax: Syntax,
     /// For each byte of the copy, where it comes from.
     origins: Vec<usize>,
+    decode: Decode,
 }
 
+type Decode = fn(&[u8]) -> Option<(usize, Option<u8>)>;
+
 impl Plain {
-    pub fn of(text: &[u8], lines: Range<usize>) -> Self {
+    /// Returns the copies of `lines`. The language of an unfolded document is not known, so only random values count.
+    pub fn copies(text: &[u8], lines: Range<usize>, syntax: Syntax) -> impl Iterator<Item = Self> {
+        let is_folded = text[lines.clone()].contains_str("\\n ");
+        let unfolded = is_folded.then(|| Self::of(text, lines.clone(), Syntax::Sample, unfolded));
+        unfolded.into_iter().chain([Self::of(text, lines, syntax, decoded)])
+    }
+
+    fn of(text: &[u8], lines: Range<usize>, syntax: Syntax, decode: Decode) -> Self {
         let (mut at, end) = (lines.start.saturating_sub(CONTEXT), text.len().min(lines.end + CONTEXT));
         let (mut plain, mut origins) = (Vec::with_capacity(end - at), Vec::with_capacity(end - at));
         while at < end {
-            let (len, byte) = decoded(&text[at..]).unwrap_or((1, Some(text[at])));
+            let (len, byte) = decode(&text[at..]).unwrap_or((1, Some(text[at])));
             if let Some(byte) = byte {
                 plain.push(byte);
                 origins.push(at);
@@ -99,13 +126,13 @@ impl Plain {
             at += len;
         }
         let [start, end] = [lines.start, lines.end].map(|at| origins.partition_point(|&origin| origin < at));
-        Self { text: plain, lines: start..end, origins }
+        Self { text: plain, lines: start..end, syntax, origins, decode }
     }
 
     /// Moves a finding in the copy to its place in `text`.
     pub fn in_original(&self, text: &[u8], found: Found) -> Option<Found> {
         let last = self.origins[found.range.end - 1];
-        let range = self.origins[found.range.start]..last + decoded(&text[last..]).map_or(1, |(len, _)| len);
+        let range = self.origins[found.range.start]..last + (self.decode)(&text[last..]).map_or(1, |(len, _)| len);
         let value = &text[range.clone()];
         // Such a finding runs past the end of the string or element that the escapes are in.
         if value.contains(&b'"') || value.contains_str("</") || text[..range.start].ends_with(b"\\") {

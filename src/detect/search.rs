@@ -70,7 +70,7 @@ static ANCHORS: LazyLock<Vec<Anchor>> = LazyLock::new(|| {
     structure::ANCHORS.into_iter().for_each(|flag| add(flag, true, Detector::Flag));
     cookies::JAR_ANCHORS.into_iter().for_each(|field| add(field, false, Detector::CookieJar));
     plain::COLOURS.into_iter().for_each(|colour| add(colour, colour.contains('b'), Detector::Escape));
-    plain::ESCAPES.into_iter().for_each(|escape| add(escape, true, Detector::Escape));
+    plain::ESCAPES.into_iter().chain(plain::BREAKS).for_each(|escape| add(escape, true, Detector::Escape));
     plain::ENTITIES.into_iter().for_each(|entity| add(entity, false, Detector::Entity));
     add("://", false, Detector::Url);
     anchors
@@ -268,9 +268,8 @@ impl Engine {
     /// Searches the text, and then the plain copy of each of its lines that holds colour codes or escapes.
     fn search_twice(&self, text: &[u8], probes: Range<usize>, syntax: Syntax, tables: &mut Tables) -> Vec<Found> {
         let (mut found, escaped) = self.search_once(text, probes, syntax, tables);
-        for lines in escaped {
-            let plain = Plain::of(text, lines);
-            let (more, _) = self.search_once(&plain.text, plain.lines.clone(), syntax, &mut Tables::default());
+        for plain in escaped.into_iter().flat_map(|lines| Plain::copies(text, lines, syntax)) {
+            let (more, _) = self.search_once(&plain.text, plain.lines.clone(), plain.syntax, &mut Tables::default());
             found.extend(more.into_iter().filter_map(|one| plain.in_original(text, one)));
         }
         found

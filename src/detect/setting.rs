@@ -12,7 +12,7 @@ use super::found::{Form, Found};
 use super::inert::{self, listed};
 use super::kind::Syntax;
 use super::names::{self, Meaning};
-use super::texture::{BOM, head, is_base64, is_blank, is_quote, last_line, run, run_back, tail};
+use super::texture::{BOM, head, is_base64, is_blank, is_dense, is_quote, last_line, run, run_back, tail};
 use super::value::{self, Bar, JUDGED, is_mixed, is_secret};
 use super::{edges, structure};
 
@@ -270,7 +270,10 @@ impl<'a> Setting<'a> {
                 && rest.lines().next().is_some_and(|line| line.contains_str("</"))
         };
         if code && enclosing.is_none() && !in_element() {
-            return None;
+            // A string of several lines may hold an env file. No variable has a name that is this random.
+            let line = rest.lines().next().unwrap_or_default();
+            let is_entry = link == Link::Bare && self.starts_line() && line.iter().all(u8::is_ascii_alphanumeric);
+            return (is_entry && line.len() >= 20 && is_dense(line)).then_some((line.len(), Bar::Random));
         }
         if syntax == Syntax::Config
             && enclosing.is_none()

@@ -228,6 +228,8 @@ fn short_glued_and_spaced_names() {
             "a.sh",
             "GH_TOK=«{b62:24}»\nAPITKN=«{b62:24}»\nCLIENT_SEC=«{b62:24}»\nTIMEOUT_SEC=3600\nJWT_ISSUER={b62:24}\n",
         ),
+        ("a.yml", "PASSWORDPROD: «swordfish»\nsecretkeybase: «{hex:64}»\ndatabase: {hex:64}\nkennwort: «swordfish»\n"),
+        ("a.yml", "appsec: «{b62:24}»\naccesstok: «{b62:24}»\nparsec: {b62:24}\nwallet_seed: «{hex:64}»\n"),
         ("a.txt", "Unseal Key 1: «{b64:44}»\nAPI key: «{b62:16}»\nPassword (prod): «hunter22»\nPublic key: {b62:44}\n"),
         ("a.txt", "https://a.io/v1?key=«{b62:16}»&q=1 https://«{hex:32}»:@a.io/\n"),
     ]);
@@ -260,6 +262,8 @@ fn a_token_that_is_glued_into_a_binary_record() {
 fn the_spellings_of_php_powershell_sql_and_xml() {
     check(&[
         ("a.php", "define('DB_PASSWORD', '«Winter2024»'); ['secret' => env('X', '«{b62:24}»')];"),
+        ("a.php", "$env = <<<EOT\nAPI_TOKEN=«{b62:24}»\nEOT;\nf(\ntoken=currentSessionTokenOfUser2\n);"),
+        ("a.ps1", "${env:DB_PASS} = '«swordfish»'\n"),
         ("a.ps1", "'«swordfish»' | ConvertTo-SecureString -AsPlainText\n"),
         ("a.sql", "GRANT ALL ON a TO b IDENTIFIED BY \"«swordfish»\";\nDECLARE @pwd NVARCHAR(50) = N'«{b62:24}»';\n"),
         ("a.sql", "INSERT INTO settings VALUES (1, 'smtp_password', '«{b62:24}»');"),
@@ -272,5 +276,24 @@ fn the_spellings_of_php_powershell_sql_and_xml() {
         ),
         ("a.sh", "PASSWORD=\"$USER\":«{b62:24}»\nURL=mongodb://app:${A}«{b62:24}»@db/\n"),
         ("a.json", r#"[{"name":"connect.sid","value":"«{b62:28}»"},{"name":"_app_session","value":"«{b62:28}»"}]"#),
+    ]);
+}
+
+#[test]
+fn a_document_that_is_quoted_in_a_string() {
+    check(&[
+        ("a.json", r#"{"values":"db:\n  passwords:\n    - «{b62:24}»\n  hosts:\n    - {b62:24}\n"}"#),
+        ("a.json", r#"{"values":"env:\n- name: DB_PASSWORD\n  value: \"«{b62:24}»\"\n"}"#),
+        ("a.json", r#"{"manifest":"kind: Secret\ndata:\n  a: «{b64text:24}»","b":"c"}"#),
+        ("a.json", r#"{"values":"token: |\n  «{b62:24}»\n"}"#),
+    ]);
+}
+
+#[test]
+fn lines_that_end_in_a_carriage_return_alone() {
+    check(&[
+        ("a.yml", "a: 1\rpasswords:\r  - «swordfish»\rhosts:\r  - swordfish\r"),
+        ("a.yml", "password: |\r  «swordfish»\ruser: admin\r"),
+        ("a.yml", "- name: DB_PASSWORD\r  value: «swordfish»\r"),
     ]);
 }
