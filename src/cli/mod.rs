@@ -86,10 +86,12 @@ enum Cli {
 
 /// Runs the `veilfs` program on this process's arguments.
 pub fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    crate::sys::process::use_built_in_name_services();
     let cli = Cli::parse();
     report::install();
     let result = match cli {
-        Cli::Mount(args) => name_fusermount().and_then(|()| mount::main(args)),
+        Cli::Mount(args) => mount::main(args),
         Cli::Unmount(args) => unmount::main(args),
         Cli::Run(args) => run::main(args),
         Cli::Task(args) => task::main(args),
@@ -116,10 +118,4 @@ pub fn main() -> ExitCode {
         tracing::error!("{error}");
         ExitCode::from(error.exit_code())
     })
-}
-
-/// Tells fuser where fusermount3 is. Otherwise it would search `PATH`, where an agent may have put a program.
-fn name_fusermount() -> crate::Result<()> {
-    let named = crate::sys::process::set_variable("FUSERMOUNT_PATH", &crate::programs::fusermount());
-    named.context(|| "cannot choose fusermount3")
 }

@@ -1,5 +1,6 @@
 //! Serves a view through FUSE. This is the only module that knows fuser, and it only translates.
 
+pub(crate) mod attach;
 pub(crate) mod mountpoint;
 mod notify;
 mod ops;
@@ -13,7 +14,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fuser::{Config, MountOption, Session, SessionACL};
+use fuser::{Config, Session, SessionACL};
 
 use crate::error::{Context, Result};
 use crate::sys::sentry::{self, Sentry};
@@ -31,30 +32,33 @@ pub(crate) enum Connection<'a> {
 
 /// Serves `view` on threads of its own, and calls `ended` when the kernel has closed the connection.
 pub(crate) fn serve(view: Arc<View>, connection: Connection, ended: impl FnOnce() + Send + 'static) -> Result<()> {
+    match connection {
+        Connection::Mount { at, source, allow_other, sentry } => {
+            let device =
+                attach::mount(source, at, allow_other).map_err(|cause| mountpoint::explain_failure(at, &cause))?;
+            let callers = if allow_other { SessionACL::All } else { SessionACL::Owner };
+            start(view, device, at.into(), callers, Some(sentry), ended)
+                .inspect_err(|_| drop(mountpoint::detach(at, true)))
+        }
+        // The kernel admits only the mount's owner, whose id means something else inside a user namespace.
+        Connection::Mounted(device, reach) => start(view, device, reach, SessionACL::All, None, ended),
+    }
+}
+
+fn start(
+    view: Arc<View>,
+    device: OwnedFd,
+    reach: PathBuf,
+    callers: SessionACL,
+    sentry: Option<Sentry>,
+    ended: impl FnOnce() + Send + 'static,
+) -> Result<()> {
     let replays = Arc::new(replay::Replays::default());
     let notifier = Arc::new(std::sync::OnceLock::new());
     let filesystem = ops::Adapter::new(view.clone(), replays.clone(), notifier.clone());
     let mut config = Config::default();
     config.n_threads = Some(threads());
-    let (session, reach, sentry) = match connection {
-        Connection::Mount { at, source, allow_other, sentry } => {
-            config.acl = if allow_other { SessionACL::All } else { SessionACL::Owner };
-            config.mount_options = vec![
-                MountOption::FSName(source.to_string_lossy().into()),
-                // As a kernel option, since `Subtype` takes effect only through fusermount3.
-                MountOption::CUSTOM("subtype=veilfs".into()),
-                MountOption::DefaultPermissions,
-            ];
-            let session = Session::new(filesystem, at, &config);
-            (session.map_err(|cause| mountpoint::explain_failure(at, &cause))?, at.to_owned(), Some(sentry))
-        }
-        // The kernel admits only the mount's owner, whose id means something else inside a user namespace.
-        Connection::Mounted(device, reach) => (
-            Session::from_fd(filesystem, device, SessionACL::All, config).context(|| "cannot start the view")?,
-            reach,
-            None,
-        ),
-    };
+    let session = Session::from_fd(filesystem, device, callers, config).context(|| "cannot start the view")?;
     let fail = || format!("cannot start the threads that serve {}", shown(&reach));
     let second_device = match &sentry {
         Some(sentry) => {

@@ -151,7 +151,7 @@ fn check_device() -> Result<()> {
 pub(super) fn explain_failure(at: &Path, cause: &std::io::Error) -> Error {
     let text = shown(cause.to_string().trim());
     let lacks_helper = !rustix::process::geteuid().is_root() && !crate::programs::fusermount().is_file();
-    let why = if lacks_helper || text.contains("no FUSE mount helper") {
+    let why = if lacks_helper {
         format!("an ordinary user needs fusermount3; {INSTALL_FUSE}")
     } else if text.contains("user_allow_other") {
         "--allow-other needs the line `user_allow_other` in /etc/fuse.conf".into()

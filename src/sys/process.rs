@@ -99,12 +99,15 @@ pub(crate) fn die_with_parent(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
 
-/// Sets a variable of this process, which must have a single thread.
-pub(crate) fn set_variable(name: &str, value: &std::path::Path) -> io::Result<()> {
-    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
-        return Err(io::Error::other("the process has more than one thread"));
+/// Keeps a statically linked program from loading the name services that /etc/nsswitch.conf lists, such as systemd's.
+/// They are built for the machine's own C library, and could crash this one. Call it before any thread is started.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub(crate) fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
     }
-    // SAFETY: with one thread, nothing else reads the environment meanwhile.
-    unsafe { std::env::set_var(name, value) };
-    Ok(())
+    for (database, services) in [(c"passwd", c"files"), (c"group", c"files"), (c"hosts", c"files dns")] {
+        // SAFETY: both strings end in a zero byte and last for ever, and no look-up is under way.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
 }

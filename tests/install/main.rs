@@ -5,4 +5,5 @@
 mod common;
 
 mod doctor;
+mod helper;
 mod packaging;

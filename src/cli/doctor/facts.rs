@@ -67,7 +67,7 @@ impl Facts {
             (true, _) => Mounting::Direct(Trial::Mount.run(scratch.path())),
             (false, Some(helper)) => Mounting::Helper {
                 setuid: helper.metadata().is_ok_and(|file| file.uid() == 0 && file.mode() & libc::S_ISUID != 0),
-                outcome: trial::fusermount(&helper, scratch.path()),
+                outcome: trial::fusermount(scratch.path()),
             },
             (false, None) => Mounting::NoHelper,
         };

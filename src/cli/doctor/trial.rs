@@ -1,20 +1,18 @@
 //! Tries out mounting and creating namespaces for `veilfs doctor`, on a scratch directory. Nothing is left behind.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use clap::ValueEnum;
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, mount};
 use serde::{Deserialize, Serialize};
 
+use crate::fuse::{attach, mountpoint};
 use crate::sys::process;
-use crate::text::shown_bytes;
+use crate::text::shown;
 
 /// A trial changes its process in ways that cannot be undone, so each one runs in a new process.
 #[derive(Clone, Copy, ValueEnum)]
@@ -102,23 +100,11 @@ pub(super) fn open_device() -> io::Result<File> {
 
 /// The device is closed on return, so the mount is dead and nothing can wait on it.
 fn mount_fuse(dir: &Path) -> io::Result<()> {
-    let device = open_device()?;
-    let (fd, (uid, gid)) = (device.as_raw_fd(), process::ids());
-    let options = CString::new(format!("fd={fd},rootmode=40000,user_id={uid},group_id={gid}"))?;
-    Ok(mount("veilfs", dir, "fuse.veilfs", MountFlags::NOSUID | MountFlags::NODEV, options.as_c_str())?)
+    attach::directly(dir, dir, "subtype=veilfs").map(drop)
 }
 
 /// Mounts and unmounts as an ordinary user does. An error holds what the helper said.
-pub(super) fn fusermount(helper: &Path, scratch: &Path) -> Result<(), String> {
-    let attempt = || -> io::Result<_> {
-        // The helper sends the device's descriptor over this socket. Nobody receives it, so it closes with the socket.
-        let (_ours, theirs) = UnixStream::pair()?;
-        Command::new(helper).env("_FUSE_COMMFD", "0").stdin(OwnedFd::from(theirs)).arg("--").arg(scratch).output()
-    };
-    let output = attempt().map_err(|cause| cause.to_string())?;
-    if !output.status.success() {
-        return Err(shown_bytes(output.stderr.trim_ascii()));
-    }
-    let _ = Command::new(helper).args(["-u", "-z", "--"]).arg(scratch).stderr(Stdio::null()).status();
-    Ok(())
+pub(super) fn fusermount(scratch: &Path) -> Result<(), String> {
+    attach::through_helper(scratch, scratch, "subtype=veilfs").map_err(|cause| shown(cause.to_string()))?;
+    mountpoint::detach(scratch, true).map(drop).map_err(|error| error.to_string())
 }
