@@ -56,11 +56,21 @@ pub(crate) struct Session {
     shadows: Arc<Shadows>,
     hidden: usize,
     emptied: usize,
+    further: Vec<Session>,
 }
 
-impl Session {
-    pub fn start(project: &Project, options: Options) -> Result<Self> {
-        raise_descriptor_limit()?;
+/// A directory that has been searched for protected files, and is not yet served.
+struct Surveyed {
+    project: Project,
+    masker: Arc<Masker>,
+    outside: Outside,
+    repositories: Vec<PathBuf>,
+    hidden: usize,
+    emptied: usize,
+}
+
+impl Surveyed {
+    fn of(project: &Project, options: &Options) -> Result<Self> {
         let (mut project, outside) = (project.clone(), Outside::new());
         let (masker, found, repositories) = loop {
             let masker = Arc::new(Masker::open(&project, !options.no_redact, options.role)?);
@@ -81,9 +91,44 @@ impl Session {
                 break (masker, found, repositories);
             }
         };
-        let project = &project;
-        let log = Log::open(&project.audit_log, masker.known.engine())?;
+        let covered = |cover| found.paths.iter().filter(|(_, verdict)| verdict.cover == cover).count();
+        let (hidden, emptied) = (covered(Cover::Hidden), covered(Cover::Emptied));
+        Ok(Self { project, masker, outside, repositories, hidden, emptied })
+    }
+}
 
+impl Session {
+    pub fn start(project: &Project, options: Options) -> Result<Self> {
+        Self::start_with(project, &[], options)
+    }
+
+    /// Starts a session that also has a view of each `further` directory.
+    pub fn start_with(project: &Project, further: &[Project], options: Options) -> Result<Self> {
+        raise_descriptor_limit()?;
+        let own = Surveyed::of(project, &options)?;
+        let further = further.iter().map(|project| Surveyed::of(project, &options)).collect::<Result<Vec<_>>>()?;
+        // The views learn each other's known values before any of them copies git's history.
+        let maskers: Vec<_> = further.iter().chain([&own]).map(|it| it.masker.clone()).collect();
+        for masker in maskers.iter().filter(|_| !further.is_empty()) {
+            masker.known.catch_up()?;
+            maskers.iter().for_each(|other| masker.known.share_with(&other.known));
+        }
+        let log = Log::open(&project.audit_log, own.masker.known.engine())?;
+        // What a task wrote in a further directory would not be masked when that directory is a project itself.
+        let read_only = options.read_only || options.role == Role::Task;
+        let further = further.into_iter().map(|it| {
+            let log = log.below(&it.project.root);
+            Self::wire(it, Options { read_only, ..options.clone() }, log, &maskers)
+        });
+        let further = further.collect::<Result<_>>()?;
+        Ok(Self { further, ..Self::wire(own, options, log, &maskers)? })
+    }
+
+    /// Joins the parts of one view. `maskers` are those of all the session's views.
+    fn wire(surveyed: Surveyed, options: Options, log: Log, maskers: &[Arc<Masker>]) -> Result<Self> {
+        let Surveyed { ref project, masker, outside, repositories, hidden, emptied } = surveyed;
+        let others = maskers.iter().filter(|other| !Arc::ptr_eq(other, &masker));
+        let others: Vec<_> = others.map(Arc::downgrade).collect();
         // The shadow is brought up to date first. Until the view exists, it has no cache that must hear of that.
         let later_view: Arc<OnceLock<Weak<View>>> = Arc::default();
         let view_to_tell = later_view.clone();
@@ -108,6 +153,7 @@ impl Session {
         let (weak_masker, weak_view, own_log) = (Arc::downgrade(&masker), Arc::downgrade(&view), log.clone());
         masker.known.on_change(move || {
             if let (Some(masker), Some(view)) = (weak_masker.upgrade(), weak_view.upgrade()) {
+                others.iter().filter_map(Weak::upgrade).for_each(|other| masker.known.share_with(&other.known));
                 own_log.set_engine(masker.known.engine());
                 view.rules_changed();
                 weak_shadows.upgrade().inspect(|shadows| shadows.poke());
@@ -115,9 +161,16 @@ impl Session {
         });
         log.set_engine(masker.known.engine());
 
-        let covered = |cover| found.paths.iter().filter(|(_, verdict)| verdict.cover == cover).count();
-        let (hidden, emptied) = (covered(Cover::Hidden), covered(Cover::Emptied));
-        Ok(Self { project: project.clone(), options, masker, log, view, shadows, hidden, emptied })
+        Ok(Self { project: project.clone(), options, masker, log, view, shadows, hidden, emptied, further: Vec::new() })
+    }
+
+    /// This session, and then those of the further directories.
+    pub fn views(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.further)
+    }
+
+    pub fn project(&self) -> &Project {
+        &self.project
     }
 
     /// Serves a descriptor of /dev/fuse that is mounted already. `reach` is this process's path to the view's root.
@@ -179,6 +232,12 @@ impl Session {
 
     /// Lands the last commits and writes out what is pending. The view may still be mounted.
     pub fn finish(&self) -> Outcome {
+        for further in &self.further {
+            let (pending, root) = (further.finish().pending, shown(&further.project.root));
+            if pending > 0 && self.options.role == Role::Agent {
+                tracing::info!("{} awaiting `veilfs review --project {root}`", count(pending, "item"));
+            }
+        }
         self.view.close();
         let sources_are_past = self.view.finish_outputs();
         if self.shadows.finish() {

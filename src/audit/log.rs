@@ -30,8 +30,9 @@ const TICK: Duration = Duration::from_millis(500);
 const REQUEST_PATIENCE: Duration = Duration::from_millis(250);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
+/// The second field is the directory that this handle's paths are relative to, unless that is the project.
 #[derive(Clone)]
-pub(crate) struct Log(Arc<Shared>);
+pub(crate) struct Log(Arc<Shared>, Option<Arc<Path>>);
 
 struct Shared {
     run: String,
@@ -63,7 +64,12 @@ impl Log {
         let (tally, backlog, counts) = Default::default();
         let writer = Mutex::new(Writer { appender, tally, backlog, counts, failing: false, ticking: false });
         let (run, engine) = (hex::encode(run), RwLock::new(engine));
-        Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::new(Path::new("/proc")), writer })))
+        Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::new(Path::new("/proc")), writer }), None))
+    }
+
+    /// A handle on the same run for the view of a further directory. It logs each path in full.
+    pub fn below(&self, dir: &Path) -> Self {
+        Self(self.0.clone(), Some(dir.into()))
     }
 
     /// Masks later events with `engine`.
@@ -74,7 +80,8 @@ impl Log {
     /// Logs an attempt. Call this before answering the process that made it, so that its command line can still be
     /// read. Unless the attempt is a repeat, it is in the file when this returns.
     pub fn record(&self, event: Event<'_>) {
-        let attempt = self.0.describe(event);
+        let whole = self.1.as_ref().map(|dir| dir.join(event.path));
+        let attempt = self.0.describe(Event { path: whole.as_deref().unwrap_or(event.path), ..event });
         let writer = &mut *self.0.writer.lock();
         writer.counts.add(event.action, 1);
         if writer.backlog.len() < MAX_BACKLOG {

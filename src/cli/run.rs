@@ -1,6 +1,7 @@
 //! `veilfs run` starts a command, usually an agent, in a sandbox that holds the view in place of the project.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::shared::{self, LogFlag, PolicyFlag, ProjectFlag};
@@ -15,6 +16,9 @@ pub(super) struct Args {
     /// The profile whose login and variables to share, or `none` [default: the command's name]
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
+    /// Also serve this directory as a view, such as a sibling repository; can be repeated
+    #[arg(long, value_name = "DIR")]
+    also: Vec<PathBuf>,
     #[command(flatten)]
     policy: PolicyFlag,
     #[command(flatten)]
@@ -38,6 +42,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         agent: args.agent.as_deref(),
         command: args.command,
         quiet: args.quiet,
+        also: args.also,
         known: task::readable_secrets(&project),
         tasks: &|client, gateway| dispatcher.serve(client, gateway),
     };

@@ -94,6 +94,17 @@ impl KnownValues {
         self.add(values);
     }
 
+    /// Makes `other` mask every value that is known here.
+    pub fn share_with(&self, other: &Self) {
+        let values = self.values.lock().by_hash.values().cloned().collect();
+        other.add(values);
+    }
+
+    /// Learns what other sessions have put in the store.
+    pub fn catch_up(&self) -> Result<()> {
+        self.current_engine().map(drop).context(|| "cannot read the store")
+    }
+
     /// Whether this session would know `value` without the store.
     pub fn has_own(&self, value: &Secret) -> bool {
         self.values.lock().own.contains(&self.store.hash(&[value.expose()]))

@@ -1,11 +1,13 @@
 //! The policy's `[sandbox]` and `[agents]` sections, which say what a sandbox holds besides the view.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::network::Host;
-use super::{Origin, Pattern};
+use super::source::Source;
+use super::{Origin, Pattern, Policy};
 use crate::error::{Context, Result};
 use crate::text::shown;
 
@@ -89,6 +91,7 @@ pub(crate) enum Optional {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Layer {
+    also: Vec<Place>,
     read: Vec<Place>,
     write: Vec<Place>,
     env: Vec<Variable>,
@@ -114,6 +117,19 @@ pub(crate) struct Profile {
     pub env: Vec<Variable>,
     pub hosts: Vec<Host>,
     pub commands: Vec<Pattern>,
+    /// The agent's own API keys, by the variables that hold them.
+    pub keys: BTreeMap<String, Key>,
+}
+
+/// Where an agent sends one of its API keys.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Key {
+    pub hosts: Vec<Host>,
+    /// The variables that can point the agent at another host.
+    pub base_url: Vec<String>,
+    /// The places in a request, besides `Authorization`, in which the key is sent.
+    pub send: Vec<String>,
 }
 
 impl Profile {
@@ -127,6 +143,7 @@ impl Profile {
         self.env.extend(more.env);
         self.hosts.extend(more.hosts);
         self.commands.extend(more.commands);
+        self.keys.extend(more.keys);
     }
 }
 
@@ -147,6 +164,8 @@ impl Base {
 
 #[derive(Clone, Default)]
 pub(crate) struct Sandbox {
+    /// Further directories, each of which is served as a view.
+    pub also: Vec<Place>,
     pub read: Vec<Place>,
     pub write: Vec<Place>,
     pub env: Vec<Variable>,
@@ -156,6 +175,7 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     pub(super) fn apply(&mut self, layer: Layer, agents: AgentsLayer, origin: &mut Origin) -> Result<()> {
+        origin.widen("sandbox.also", &mut self.also, layer.also);
         origin.widen("sandbox.read", &mut self.read, layer.read);
         origin.widen("sandbox.write", &mut self.write, layer.write);
         origin.widen("sandbox.env", &mut self.env, layer.env);
@@ -182,6 +202,25 @@ impl Sandbox {
             agents.entry(name).or_default().extend(more);
         }
         Ok(agents)
+    }
+}
+
+impl Policy {
+    /// Adds what the project's policy, `other`, protects to this policy, which is that of the further directory `root`.
+    /// What the project's policy loosens was approved for the project alone, and is left out.
+    pub fn tighten_by(&mut self, other: &Self, root: &Path) -> Result<()> {
+        for Source { file, dir, text, .. } in &other.sources {
+            if let Some(text) = text.as_ref().filter(|_| !self.files.contains(file)) {
+                let (prefix, ignored) = (Path::new(""), Vec::new());
+                self.apply_from(&mut Origin { file, root: dir, prefix, text, trusted: false, ignored })?;
+            }
+        }
+        for file in other.files.iter().cloned().chain(other.redact.files()) {
+            if let Ok(inside) = crate::state::resolved(&file).strip_prefix(root) {
+                self.paths.make_read_only(inside)?;
+            }
+        }
+        Ok(())
     }
 }
 

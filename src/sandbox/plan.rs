@@ -1,7 +1,8 @@
 //! The messages that the host exchanges with the processes in a sandbox, and the paths on which they agree.
 //!
-//! At start-up the host sends a [`Plan`]. The sandbox answers with [`Report::Mounted`] and then [`Report::Built`], and
-//! the host sends [`Order::Start`]. Paths are `OsString`s here, because serde refuses a `PathBuf` that is not UTF-8.
+//! At start-up the host sends a [`Plan`]. The sandbox answers with [`Report::Mounted`] for each view and then
+//! [`Report::Built`], and the host sends [`Order::Start`]. Paths are `OsString`s here, because serde refuses a
+//! `PathBuf` that is not UTF-8.
 
 use std::ffi::OsString;
 
@@ -53,6 +54,7 @@ pub(super) enum What {
         from: OsString,
         writable: bool,
     },
+    /// The view of the directory at this path. The views are mounted and reported in the order of the plan.
     View,
     /// An empty directory in memory.
     Scratch,
@@ -93,7 +95,7 @@ pub(super) enum Order {
 /// A message from the namespace process or from init to the host.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    /// The view is mounted. The message comes with /dev/fuse and the view's root directory.
+    /// A view is mounted. The message comes with /dev/fuse and the view's root directory.
     Mounted,
     /// The root directory is built. The message comes with the listening control socket.
     Built,

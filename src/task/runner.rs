@@ -139,6 +139,7 @@ impl Running<'_> {
             given.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
         let spec = Spec {
             known: Vec::new(),
+            also: Vec::new(),
             role: Role::Task,
             home: format!("task-{}", self.name.0),
             profile: &Profile::default(),
@@ -178,7 +179,7 @@ impl Running<'_> {
                 let alert = |rule: Arc<str>| record(log, Action::Alert, &self.name.0, &rule);
                 scope.spawn(move || output.pump(Stream::new(engine, forms), alert));
             }
-            scope.spawn(|| sandbox.answer(&self.project.root, None));
+            scope.spawn(|| sandbox.answer(None));
             // The client is read on a thread of its own, so that a client which stalls in the middle of a message
             // cannot hold up the watch on the pinned files.
             scope.spawn(|| self.follow_client(sandbox, terminal.as_ref()));

@@ -6,6 +6,7 @@ mod harness;
 
 mod agents;
 mod doors;
+mod further;
 mod process;
 mod refusals;
 mod shares;

@@ -21,14 +21,14 @@ pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) -> u64 + Sync
 impl Sandbox {
     /// Answers requests until [`Self::stop_answering`], then waits for those under way. With no `tasks`, as in a
     /// task's own sandbox, none can be started. Returns how many secrets were masked in the tasks' output.
-    pub fn answer(&self, root: &Path, tasks: Option<Tasks>) -> u64 {
+    pub fn answer(&self, tasks: Option<Tasks>) -> u64 {
         let (clients, masked) = (AtomicUsize::new(0), AtomicU64::new(0));
         std::thread::scope(|scope| {
             while let Ok((client, _)) = self.control.accept() {
                 if clients.load(Ordering::Relaxed) < MAX_CLIENTS {
                     clients.fetch_add(1, Ordering::Relaxed);
                     scope.spawn(|| {
-                        masked.fetch_add(self.answer_one(OwnedFd::from(client).into(), root, tasks), Ordering::Relaxed);
+                        masked.fetch_add(self.answer_one(OwnedFd::from(client).into(), tasks), Ordering::Relaxed);
                         clients.fetch_sub(1, Ordering::Relaxed);
                     });
                 }
@@ -41,16 +41,16 @@ impl Sandbox {
         let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
     }
 
-    fn answer_one(&self, client: Channel, root: &Path, tasks: Option<Tasks>) -> u64 {
+    fn answer_one(&self, client: Channel, tasks: Option<Tasks>) -> u64 {
         match (client.receive().map(|(request, _)| request), tasks) {
-            (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(root, Path::new(&path)), &[])),
+            (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(Path::new(&path)), &[])),
             (Ok(Request::Task), Some(tasks)) => return tasks(client, self.gateway.as_ref()),
             _ => {}
         }
         0
     }
 
-    fn explain(&self, root: &Path, path: &Path) -> String {
+    fn explain(&self, path: &Path) -> String {
         // The path is normalised as text only. Resolving it on disk would tell the agent what exists on the host.
         let mut plain = PathBuf::new();
         for part in path.components() {
@@ -59,9 +59,9 @@ impl Sandbox {
                 _ => plain.push(part),
             }
         }
-        match plain.strip_prefix(root) {
-            Ok(inside) => self.session.explain(inside),
-            Err(_) => format!(
+        match self.session.views().find_map(|view| Some((view, plain.strip_prefix(&view.project().root).ok()?))) {
+            Some((view, inside)) => view.explain(inside),
+            None => format!(
                 "{} is outside the project. The sandbox holds the system's programs, a private home and what the \
                  user shares with [sandbox] read and write.",
                 shown(&plain)

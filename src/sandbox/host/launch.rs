@@ -15,7 +15,7 @@ use rustix::process::Pid;
 
 use super::kernel::Kernel;
 use super::layout::{self, Contents, Layout};
-use super::{Places, environment, home};
+use super::{Places, environment, further, home};
 use crate::backing::{self, Stat};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
@@ -45,6 +45,8 @@ pub(crate) struct Spec<'a> {
     pub variables: Vec<(OsString, OsString)>,
     /// Values that the view and git mask in addition to those that they find themselves.
     pub known: Vec<Secret>,
+    /// Further directories to serve, in addition to those that the policy names.
+    pub also: Vec<PathBuf>,
 }
 
 /// What a sandbox can reach besides the view. The summary at the start of a run shows this.
@@ -65,8 +67,8 @@ pub(crate) struct Sandbox {
     init: Channel,
     refusals: Option<JoinHandle<()>>,
     namespaces: NamespaceProcess,
-    /// The session reaches the view through this descriptor, so it must stay open.
-    _view: OwnedFd,
+    /// The session reaches its views through these descriptors, so they must stay open.
+    _views: Vec<OwnedFd>,
 }
 
 /// The namespace process. Dropping this tells it to end the sandbox, and waits until it has.
@@ -84,7 +86,10 @@ impl Sandbox {
     /// the calling thread ends. `standard` are the command's input, output and errors.
     pub fn prepare(project: &Project, places: &Places, spec: Spec, standard: [BorrowedFd; 3]) -> Result<Self> {
         let known = spec.known.clone();
-        check_project(&project.root, places)?;
+        check_project(&project.root, places, "the project", "go to a project, or give --project")?;
+        let further = further::open(project, places, &spec.also, |root| {
+            check_project(root, places, "a further directory", "name a directory further down")
+        })?;
         if standard.iter().any(|fd| Stat::of(fd).is_ok_and(|stat| stat.is_dir())) {
             return Err(Error::usage("a standard descriptor is a directory, which would lead out of the sandbox"));
         }
@@ -99,7 +104,7 @@ impl Sandbox {
         let task = (role == Role::Task).then(|| spec.home.clone());
         let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
         let order = || {
-            let (plan, openings, private_home) = plan(project, places, spec)?;
+            let (plan, openings, private_home) = plan(project, &further, places, spec)?;
             let descriptors: Vec<_> =
                 standard.into_iter().chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
             init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
@@ -108,17 +113,24 @@ impl Sandbox {
         // To save time, the root directory is planned and built while the session walks the project and prepares git.
         let (ordered, session) = std::thread::scope(|scope| {
             let ordered = scope.spawn(order);
-            let session = Session::start(project, Options { role, task, known, own_ids: true, ..Options::default() });
+            let options = Options { role, task, known, own_ids: true, ..Options::default() };
+            let session = Session::start_with(project, &further, options);
             (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
         });
         let ((openings, private_home), session) = (ordered?, session?);
-        let [fuse, view] = expect(&init)?;
-        session.serve(fuse, backing::by_descriptor(&view))?;
+        let mut in_order: Vec<_> = session.views().collect();
+        in_order.sort_by_key(|session| &session.project().root);
+        let mut views = Vec::new();
+        for session in in_order {
+            let [fuse, view] = expect(&init)?;
+            session.serve(fuse, backing::by_descriptor(&view))?;
+            views.push(view);
+        }
         let [control] = expect(&init)?;
         let gateway = hosts.map(|hosts| Gateway::start(namespaces.0.id(), hosts, session.log().clone())).transpose()?;
         let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));
         let control = control.into();
-        Ok(Self { session, gateway, control, openings, private_home, init, refusals, namespaces, _view: view })
+        Ok(Self { session, gateway, control, openings, private_home, init, refusals, namespaces, _views: views })
     }
 
     pub fn start(&self) -> Result<()> {
@@ -154,7 +166,7 @@ impl Sandbox {
 }
 
 /// Refuses a project that cannot be sandboxed safely, such as the user's whole home directory.
-fn check_project(root: &Path, places: &Places) -> Result<()> {
+fn check_project(root: &Path, places: &Places, purpose: &str, fix: &str) -> Result<()> {
     let what = if places.real_home.starts_with(root) {
         if root == places.real_home { "is your home directory" } else { "holds your home directory" }
     } else if layout::is_reserved(root) || ["/usr", "/etc", "/var"].iter().any(|system| root == Path::new(system)) {
@@ -164,10 +176,10 @@ fn check_project(root: &Path, places: &Places) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::usage(format!("refusing {} as the project: it {what}; go to a project, or give --project", shown(root))))
+    Err(Error::usage(format!("refusing {} as {purpose}: it {what}; {fix}", shown(root))))
 }
 
-fn plan(project: &Project, places: &Places, spec: Spec) -> Result<(Plan, Openings, PathBuf)> {
+fn plan(project: &Project, further: &[Project], places: &Places, spec: Spec) -> Result<(Plan, Openings, PathBuf)> {
     let Spec { role, profile, hosts, directory, .. } = spec;
     let policy = &project.policy.sandbox;
     let kernel = Kernel::check(&policy.optional, hosts.is_some())?;
@@ -175,6 +187,7 @@ fn plan(project: &Project, places: &Places, spec: Spec) -> Result<(Plan, Opening
     let private_home = home::prepare(project, &spec.home, places, &user)?;
     let layout = Layout::of(Contents {
         project,
+        further,
         places,
         base: &base,
         profile,

@@ -34,6 +34,7 @@ const RESERVED: [&str; 3] = ["/proc", "/dev/pts", PROGRAM_DIR];
 /// What goes into one sandbox.
 pub(super) struct Contents<'a> {
     pub project: &'a Project,
+    pub further: &'a [Project],
     pub places: &'a Places,
     pub base: &'a Base,
     pub profile: &'a Profile,
@@ -60,9 +61,11 @@ impl<'a> Layout<'a> {
     pub fn of(contents: Contents<'a>) -> Result<Self> {
         let Contents { project, places, base, profile, .. } = contents;
         let policy = &project.policy.sandbox;
-        let own = own_paths(project)?;
+        let projects: Vec<_> = contents.further.iter().chain([project]).collect();
+        let roots = || projects.iter().map(|project| &project.root);
+        let own = own_paths(project, &projects)?;
         let table = MountTable::read()?;
-        let forbidden = own.iter().map(|(path, _)| path).chain([&project.root]);
+        let forbidden = own.iter().map(|(path, _)| path).chain(roots());
         let writable = contents.profiles.iter().map(|profile| &profile.write).chain([&policy.write]);
         let mut layout = Self {
             places,
@@ -71,7 +74,7 @@ impl<'a> Layout<'a> {
             untrusted: writable.flat_map(|list| places.expand_all(list)).map(|path| state::resolved(&path)).collect(),
             open: Vec::new(),
         };
-        layout.untrusted.push(project.root.clone());
+        layout.untrusted.extend(roots().cloned());
 
         layout.add_private(&contents)?;
         layout.add_profile(profile)?;
@@ -79,10 +82,11 @@ impl<'a> Layout<'a> {
         layout.add_policy(&policy.write, contents.role == Role::Agent)?;
         crate::programs::remember_shared(layout.open.iter().filter(|(_, writable)| *writable).map(|(path, _)| path))?;
         layout.add_base(base);
-        layout.mounts.retain(|at, _| !at.starts_with(&project.root));
-        layout.mounts.insert(project.root.clone(), What::View);
+        layout.mounts.retain(|at, _| !roots().any(|root| at.starts_with(root)));
+        layout.mounts.extend(roots().map(|root| (root.clone(), What::View)));
 
         layout.cover_own(&own, &table)?;
+        roots().flat_map(|root| table.aliases(root)).for_each(|alias| layout.cover(&alias));
         let own_login: Vec<_> = places.expand_all(&profile.sync).collect();
         let logins = contents.profiles.iter().flat_map(|profile| [&profile.write, &profile.sync]);
         for path in logins.chain([&base.hide]).flat_map(|list| places.expand_all(list)) {
@@ -264,7 +268,6 @@ impl<'a> Layout<'a> {
                 self.cover(&name);
             }
         }
-        table.aliases(&self.places.project).iter().for_each(|alias| self.cover(alias));
         Ok(())
     }
 
@@ -306,14 +309,15 @@ enum Own {
 }
 
 /// Returns the directories and files in which veilfs has its state and its settings, with parents before children.
-fn own_paths(project: &Project) -> Result<Vec<(PathBuf, Own)>> {
+/// `served` are the project and the further directories.
+fn own_paths(project: &Project, served: &[&Project]) -> Result<Vec<(PathBuf, Own)>> {
     let config = state::user_config()?;
     let directories = [state::home()?, config.parent().unwrap_or(&config).to_owned()];
     let mut own: Vec<_> = directories.iter().map(|dir| (state::resolved(dir), Own::Directory)).collect();
     own.push((project.audit_log.clone(), Own::Log));
-    let files = project.policy.files.iter().cloned().chain(project.policy.redact.files());
+    let files = served.iter().flat_map(|it| it.policy.files.iter().cloned().chain(it.policy.redact.files()));
     own.extend(files.map(|file| (state::resolved(&file), Own::File)));
-    // Those that lie in the project need no cover, because the view protects them.
-    own.retain(|(path, _)| !path.starts_with(&project.root));
+    // Those that lie in a served directory need no cover, because the view protects them.
+    own.retain(|(path, _)| !served.iter().any(|it| path.starts_with(&it.root)));
     Ok(own)
 }

@@ -7,6 +7,7 @@
 
 mod control;
 mod environment;
+mod further;
 mod home;
 mod hooks;
 mod kernel;

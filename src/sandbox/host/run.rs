@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use super::control::Tasks;
@@ -28,6 +28,8 @@ pub(crate) struct Run<'a> {
     pub agent: Option<&'a str>,
     pub command: Vec<OsString>,
     pub quiet: bool,
+    /// The further directories that `--also` names.
+    pub also: Vec<PathBuf>,
     /// Values that the view masks in addition to those that it finds itself.
     pub known: Vec<Secret>,
     pub tasks: Tasks<'a>,
@@ -49,15 +51,22 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         directory: here.unwrap_or_else(|| project.root.clone()),
         variables: Vec::new(),
         known: run.known,
+        also: run.also,
     };
     let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
     let sandbox = Sandbox::prepare(project, &places, spec, standard)?;
-    let store = sandbox.session.masker().store.clone();
-    let keeper = Keeper::start(&project.state, move || store.keep())?;
+    let keepers = sandbox.session.views().map(|view| {
+        let store = view.masker().store.clone();
+        Keeper::start(&view.project().state, move || store.keep())
+    });
+    let keepers = keepers.collect::<Result<Vec<_>>>()?;
     let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
     let hooks = Hooks::survey(&profile, &places);
     if !run.quiet {
         tracing::info!("{}", sandbox.session.summary());
+        for view in sandbox.session.views().skip(1) {
+            tracing::info!("also {}: {}", shown(&view.project().root), view.summary());
+        }
         tracing::info!("{}", limits(&sandbox.openings, name.as_ref(), hosts.as_deref()));
         if let Some(shared) = shared(&sandbox.openings, &logins, &places) {
             tracing::info!("shared from the host: {shared}");
@@ -66,11 +75,11 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
 
     let was_in_foreground = job::in_foreground();
     let mut masked = 0;
-    let status = supervise(&sandbox, &project.root, run.tasks, &mut masked);
+    let status = supervise(&sandbox, run.tasks, &mut masked);
     if was_in_foreground {
         job::reclaim_terminal();
     }
-    keeper.finish();
+    keepers.iter().for_each(Keeper::finish);
     logins.finish();
     let id = sandbox.session.log().run().to_owned();
     let outcome = sandbox.finish();
@@ -110,13 +119,13 @@ fn choose(
 
 /// Starts the command, and passes on signals and answers requests until it ends. `masked` is set to the number of
 /// secrets that were masked in the output of tasks.
-fn supervise(sandbox: &Sandbox, root: &Path, tasks: Tasks, masked: &mut u64) -> Result<ExitStatus> {
+fn supervise(sandbox: &Sandbox, tasks: Tasks, masked: &mut u64) -> Result<ExitStatus> {
     let (mut signals, asked_to_stop) = job::catch_signals(None)?;
     let catching = signals.handle();
     sandbox.start()?;
     std::thread::scope(|scope| {
         scope.spawn(|| signals.forever().for_each(|signal| sandbox.signal(signal)));
-        scope.spawn(|| *masked = sandbox.answer(root, Some(tasks)));
+        scope.spawn(|| *masked = sandbox.answer(Some(tasks)));
         let status = loop {
             match sandbox.wait() {
                 // The host stops only after the command has, because the command may need the view while it prepares to

@@ -29,13 +29,13 @@ use crate::sys::{process, trace};
 use crate::text::shown;
 
 /// Runs init from start to end. The caller must have blocked every signal.
-pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, view: OwnedFd, host: &Channel) -> Result<()> {
+pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, views: Vec<OwnedFd>, host: &Channel) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
         .and_then(|()| rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
         .context(|| "cannot protect the sandbox's first process")?;
     // With a command allow-list, /proc/PID/mem must not let a shell rewrite an allowed program.
-    let root = Root::build(&plan.mounts, view.as_fd(), plan.rules.is_some())?;
-    drop(view);
+    let root = Root::build(&plan.mounts, &views, plan.rules.is_some())?;
+    drop(views);
     let listen = || -> io::Result<()> {
         rustix::process::fchdir(&root.top)?;
         host.send(&Report::Built, &[UnixListener::bind(format!(".{CONTROL_SOCKET}"))?.as_fd()])

@@ -1,7 +1,7 @@
 //! The namespace process, which the host starts as `veilfs sandbox-stage`.
 //!
-//! It creates the sandbox's namespaces, mounts the view and forks init. It then does nothing until the host is done or
-//! has died, and at that point kills init and unmounts the view.
+//! It creates the sandbox's namespaces, mounts the views and forks init. It then does nothing until the host is done or
+//! has died, and at that point kills init and unmounts the views.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -16,7 +16,7 @@ use rustix::process::{Pid, WaitOptions, getgid, getuid};
 use super::{init, root};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
-use crate::sandbox::plan::{END, Plan, Report};
+use crate::sandbox::plan::{END, Plan, Report, What};
 use crate::sys::process;
 
 const NAMESPACE_FIX: &str = "veilfs needs unprivileged user namespaces; `veilfs doctor` says how to allow them";
@@ -27,13 +27,13 @@ pub(crate) fn main() -> Result<ExitCode> {
     // If no plan arrives, the host has failed to make one, and it tells the user why.
     let Ok((plan, descriptors)) = host.receive::<Plan>() else { return Ok(ExitCode::FAILURE) };
     let error = match prepare(&plan, &host) {
-        Ok((view, own_descriptors, Some(init))) => {
+        Ok((views, own_descriptors, Some(init))) => {
             drop((host, plan, descriptors));
-            return wait_and_clean_up(init, &view, &own_descriptors);
+            return wait_and_clean_up(init, &views, &own_descriptors);
         }
-        Ok((view, own_descriptors, None)) => {
+        Ok((views, own_descriptors, None)) => {
             drop(own_descriptors);
-            match init::main(plan, descriptors, view, &host) {
+            match init::main(plan, descriptors, views, &host) {
                 Ok(()) => return Ok(ExitCode::SUCCESS),
                 Err(error) => error,
             }
@@ -45,20 +45,23 @@ pub(crate) fn main() -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-/// Creates the namespaces, mounts the view and forks, so it returns in both processes. Both get the view's mount and
+/// Creates the namespaces, mounts the views and forks, so it returns in both processes. Both get the views' mounts and
 /// the directory /proc/self/fd. The parent also gets init's process id, and init gets `None`.
-fn prepare(plan: &Plan, host: &Channel) -> Result<(OwnedFd, File, Option<Pid>)> {
+fn prepare(plan: &Plan, host: &Channel) -> Result<(Vec<OwnedFd>, File, Option<Pid>)> {
     process::close_inherited_on_exec()
         .context(|| "cannot close inherited descriptors (the sandbox needs Linux 5.13 or later)")?;
     enter_namespaces(plan.own_network)?;
     rustix::process::set_parent_process_death_signal(Some(END)).context(|| "cannot watch the host")?;
-    let (fuse, view) = mount_view()?;
-    // The death signal does not come if the host died before it was set, but then this send fails.
-    host.send(&Report::Mounted, &[fuse.as_fd(), view.as_fd()]).context(|| "cannot reach the host")?;
-    drop(fuse);
+    let mut views = Vec::new();
+    for _ in plan.mounts.iter().filter(|mount| mount.what == What::View) {
+        let (fuse, view) = mount_view()?;
+        // The death signal does not come if the host died before it was set, but then this send fails.
+        host.send(&Report::Mounted, &[fuse.as_fd(), view.as_fd()]).context(|| "cannot reach the host")?;
+        views.push(view);
+    }
     let own_descriptors = File::open("/proc/self/fd").context(|| "cannot open /proc/self/fd")?;
     unshare(CloneFlags::CLONE_NEWPID).context(|| format!("cannot create a PID namespace ({NAMESPACE_FIX})"))?;
-    Ok((view, own_descriptors, process::fork().context(|| "cannot start the sandbox's first process")?))
+    Ok((views, own_descriptors, process::fork().context(|| "cannot start the sandbox's first process")?))
 }
 
 fn enter_namespaces(own_network: bool) -> Result<()> {
@@ -104,14 +107,16 @@ fn mount_view() -> Result<(File, OwnedFd)> {
     Ok((fuse, view))
 }
 
-fn wait_and_clean_up(init: Pid, view: &OwnedFd, own_descriptors: &File) -> Result<ExitCode> {
+fn wait_and_clean_up(init: Pid, views: &[OwnedFd], own_descriptors: &File) -> Result<ExitCode> {
     // This process leaves the user's job, so that it survives to clean up if the whole job is killed.
     let _ = rustix::process::setsid();
     SigSet::from(Signal::SIGPWR).wait().context(|| "cannot wait for the host")?;
     let _ = rustix::process::kill_process(init, rustix::process::Signal::KILL);
     // A killed host cannot exit while one of its own threads waits for the view. Only a forced unmount frees it.
     if rustix::process::fchdir(own_descriptors).is_ok() {
-        let _ = rustix::mount::unmount(view.as_raw_fd().to_string(), UnmountFlags::FORCE | UnmountFlags::DETACH);
+        for view in views {
+            let _ = rustix::mount::unmount(view.as_raw_fd().to_string(), UnmountFlags::FORCE | UnmountFlags::DETACH);
+        }
     }
     let _ = rustix::process::waitpid(Some(init), WaitOptions::empty());
     Ok(ExitCode::SUCCESS)

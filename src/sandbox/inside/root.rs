@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::slice::Iter;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -36,10 +37,11 @@ pub(super) struct Root {
 }
 
 impl Root {
-    pub fn build(mounts: &[Mount], view: BorrowedFd, read_only_proc: bool) -> Result<Self> {
+    pub fn build(mounts: &[Mount], views: &[OwnedFd], read_only_proc: bool) -> Result<Self> {
         let mut root = Self::new().context(|| "cannot create the sandbox's root")?;
+        let mut views = views.iter();
         for Mount { at, what } in mounts {
-            root.add(at.as_ref(), what, view, read_only_proc).map_err(|cause| {
+            root.add(at.as_ref(), what, &mut views, read_only_proc).map_err(|cause| {
                 let fix = match what {
                     What::Proc => "; in a container, unmask /proc (Docker: --security-opt systempaths=unconfined)",
                     _ => "",
@@ -59,14 +61,14 @@ impl Root {
         Ok(Self { top, empty, read_only_later: Vec::new() })
     }
 
-    fn add(&mut self, at: &Path, what: &What, view: BorrowedFd, read_only_proc: bool) -> io::Result<()> {
+    fn add(&mut self, at: &Path, what: &What, views: &mut Iter<OwnedFd>, read_only_proc: bool) -> io::Result<()> {
         let (parent, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
         let parent = make_dirs(&self.top, parent, DIR_MODE)?;
         let mount_dir = |mount: BorrowedFd| attach(mount, make(&parent, name, true, DIR_MODE)?);
         match what {
             What::Shared { writable } => share(at, *writable, &parent, name),
             What::Moved { from, writable } => share(Path::new(from), *writable, &parent, name),
-            What::View => mount_dir(view),
+            What::View => mount_dir(views.next().ok_or(Errno::INVAL)?.as_fd()),
             What::Scratch => mount_dir(filesystem("tmpfs", &[("mode", "1777")], NO_DEVICES)?.as_fd()),
             What::Cover { is_dir: true } => {
                 let cover = filesystem("tmpfs", &[("mode", "755")], NO_DEVICES)?;
