@@ -284,6 +284,10 @@ impl Repositories for Shadows {
         self.serves(dir, has_real)
     }
 
+    fn withheld(&self, path: &Path) {
+        self.ignore(path);
+    }
+
     fn has_any_in(&self, dir: &Path) -> bool {
         self.has_any_in(dir)
     }

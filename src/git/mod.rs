@@ -109,6 +109,13 @@ impl Shadows {
         self.registry.serves(place, has_real)
     }
 
+    /// Makes the agent's git ignore the file at `path`, which it cannot read.
+    pub fn ignore(&self, path: &Path) {
+        if self.registry.withheld.lock().insert(path.into()) {
+            self.poke();
+        }
+    }
+
     /// Whether a real repository is in the directory `dir` or below it.
     pub fn has_any_in(&self, dir: &Path) -> bool {
         self.registry.has_any_in(dir)

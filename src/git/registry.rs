@@ -3,7 +3,7 @@
 //! Repositories are found by the walk at the start, and later by the view, when it meets a real `.git`. Such a
 //! repository gets a boundary at once, before the view answers, and the worker then gives it a shadow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -72,6 +72,8 @@ pub struct Registry {
     pub bell: Bell,
     /// The fingerprint of the policy that each shadow was masked with, as of the worker's last round.
     pub policies: Mutex<Vec<u64>>,
+    /// The files that are known to be withheld, by their paths in the project.
+    pub withheld: Mutex<BTreeSet<PathBuf>>,
     /// Each repository's directory, relative to the project.
     standings: Mutex<BTreeMap<PathBuf, Standing>>,
 }
@@ -80,7 +82,8 @@ impl Registry {
     pub fn new(project: &Project, places: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let program = GitProgram::new(TrustedPath::of(project), &project.root, project.policy.paths.clone());
         let standings = Mutex::new(places.into_iter().map(|place| (place, Standing::Unexamined)).collect());
-        Ok(Self { project: project.clone(), program, bell: Bell::new()?, policies: Mutex::default(), standings })
+        let (policies, withheld) = Default::default();
+        Ok(Self { project: project.clone(), program, bell: Bell::new()?, policies, withheld, standings })
     }
 
     /// Opens the shadow whose records are in `records`. Only the holder of their lock may write to it.

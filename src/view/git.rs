@@ -20,6 +20,8 @@ pub(crate) trait Repositories: Send + Sync {
     fn changed(&self);
     /// Whether the overlay's `.git` in `dir` may be served. `has_real` says whether the project has a `.git` there.
     fn serves(&self, dir: &Path, has_real: bool) -> bool;
+    /// Hears that the file at `path` is withheld, so that `git add -A` would fail on it.
+    fn withheld(&self, path: &Path);
     /// Whether a real repository is in `dir` or below it.
     fn has_any_in(&self, dir: &Path) -> bool;
 }

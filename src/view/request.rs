@@ -24,7 +24,7 @@ pub(crate) struct Caller {
 
 #[derive(Clone, Copy)]
 pub(super) struct Request<'a> {
-    view: &'a View,
+    pub view: &'a View,
     pub caller: &'a Caller,
     op: &'static str,
 }

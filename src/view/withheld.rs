@@ -23,6 +23,7 @@ use crate::mask::{FileMask, OpenFile};
 impl Request<'_> {
     /// Puts an attempt on a withheld file in the audit log, and returns its fault.
     pub fn withhold(&self, path: &Path, withheld: &Withheld) -> Fault {
+        self.view.repositories.get().inspect(|repositories| repositories.withheld(path));
         self.refuse(path, &format!("withheld: {withheld}"), Errno::ACCESS)
     }
 }

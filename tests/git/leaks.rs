@@ -188,3 +188,16 @@ fn a_withheld_archive_is_in_no_commit_of_the_view_and_is_never_overwritten() {
         shop.assert_all_is_well();
     });
 }
+
+#[test]
+fn an_untracked_withheld_file_does_not_stop_git_add() {
+    mounted("gzip < app.yml > old.gz && gzip < README.md > clean.gz", |shop| {
+        shop.await_inside("git status --porcelain", "?? clean.gz");
+        shop.outside("gzip < app.yml > dump").ok();
+        shop.inside("cat dump").fails_with("Permission denied");
+        shop.await_inside("git status --porcelain", "?? clean.gz");
+        shop.inside("git add -A && git commit -qm Agent").ok();
+        shop.await_landing();
+        assert_eq!(shop.outside("git show --name-only --format=").ok(), "clean.gz\n");
+    });
+}

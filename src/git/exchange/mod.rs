@@ -6,6 +6,7 @@ mod leftovers;
 mod step;
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::export::{Exporter, Progress};
@@ -31,8 +32,8 @@ pub struct Exchange {
     masking: Masking,
     pace: Pace,
     progress: Progress,
-    /// The repositories below this one that have only a boundary.
-    boundaries: Vec<TreePath>,
+    /// The paths that `git add -A` would fail on.
+    obstacles: Vec<TreePath>,
     /// A sentence about each stash or tag of the agent's that could not be copied to the real repository.
     not_copied: Vec<String>,
 }
@@ -50,8 +51,8 @@ impl Exchange {
         let objects = Objects::new(Source::Shadow(dir.clone()), real.format);
         let submodules = Submodules::new(project, &records.dir.place);
         let repos = Repos { shadow: ShadowRepo { objects, dir }, real, submodules };
-        let (saved_ledger, progress, boundaries, not_copied) = Default::default();
-        Ok(Self { repos, records, saved_ledger, masking, pace, progress, boundaries, not_copied })
+        let (saved_ledger, progress, obstacles, not_copied) = Default::default();
+        Ok(Self { repos, records, saved_ledger, masking, pace, progress, obstacles, not_copied })
     }
 
     pub fn shadow(&self) -> &ShadowDir {
@@ -156,11 +157,29 @@ impl Exchange {
         stepped.and(answered).and_then(|()| self.deepen())
     }
 
-    /// Names the repositories below this one that have only a boundary, and brings the ignore rules up to date. If that
-    /// fails, the next step does it.
-    pub fn set_boundaries(&mut self, boundaries: Vec<TreePath>) {
-        let is_news = std::mem::replace(&mut self.boundaries, boundaries.clone()) != boundaries;
-        if is_news && self.locked(|exchange| exchange.exporter().export_settings(&boundaries)).is_err() {
+    /// Returns the withheld files that git neither tracks nor ignores, as far as their names suggest a container.
+    pub fn untracked_withheld(&self) -> Result<Vec<PathBuf>> {
+        const ENDINGS: &str = "zip jar war tar gz tgz zst xz bz2 7z rar db sqlite sqlite3 docx xlsx bundle";
+        const LARGEST: u64 = 16 << 20;
+        let names = ENDINGS.split(' ').map(|ending| format!(":(top,icase)*.{ending}"));
+        let listing = self
+            .real()
+            .git
+            .run(["ls-files", "-zo", "--exclude-standard"].map(String::from).into_iter().chain(names))?;
+        let paths = listing.split(|&byte| byte == 0).filter_map(|path| self.real().inside(&TreePath::new(path)));
+        let is_withheld = |path: &TreePath| {
+            let is_small = self.masking.shows(path)
+                && self.masking.masker.tree().stat(&self.masking.in_project(path)).is_ok_and(|it| it.size <= LARGEST);
+            is_small && self.real().work_file(path).ok().flatten().is_some_and(|it| self.masking.withholds(path, &it))
+        };
+        Ok(paths.take(100).filter(is_withheld).map(|path| self.masking.in_project(&path)).collect())
+    }
+
+    /// Names the paths that the agent's git must ignore, and brings the ignore rules up to date. If that fails, the next
+    /// step does it.
+    pub fn set_obstacles(&mut self, obstacles: Vec<TreePath>) {
+        let is_news = std::mem::replace(&mut self.obstacles, obstacles.clone()) != obstacles;
+        if is_news && self.locked(|exchange| exchange.exporter().export_settings(&obstacles)).is_err() {
             self.pace.wake_in(std::time::Duration::ZERO);
         }
     }

@@ -63,8 +63,8 @@ impl Exchange {
             let may_rebuild = |pace: &mut Pace| is_first || audience == Audience::ThisSession && pace.agent_is_quiet();
             let is_due = self.is_stale() && may_rebuild(&mut self.pace);
             let old_objects = is_due.then(|| self.rebuild(audience)).transpose()?;
-            let boundaries = self.boundaries.clone();
-            let exchanged = self.exporter().export_settings(&boundaries).and_then(|()| self.land_and_export(turn));
+            let obstacles = self.obstacles.clone();
+            let exchanged = self.exporter().export_settings(&obstacles).and_then(|()| self.land_and_export(turn));
             old_objects.map_or(Ok(()), |files| self.exporter().retire(&files))?;
             exchanged?;
             if !is_first || !self.is_stale() {

@@ -80,15 +80,15 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    /// Brings the shadow's copies of the user's settings, ignore rules, attributes and hooks up to date. `boundaries`
-    /// are the repositories below this one that have no shadow, which `git add -A` would stumble over.
-    pub fn export_settings(&mut self, boundaries: &[TreePath]) -> Result<()> {
+    /// Brings the shadow's copies of the user's settings, ignore rules, attributes and hooks up to date. `obstacles`
+    /// are ignored too.
+    pub fn export_settings(&mut self, obstacles: &[TreePath]) -> Result<()> {
         let (config, is_nested) = (&*self.real.config, !self.masking.place.as_os_str().is_empty());
         let place = self.masking.place.to_string_lossy();
         let emptied = self.masking.masker.policy().paths.emptied_patterns();
         let emptied = emptied.iter().filter_map(|line| rerooted(line.as_bytes(), if is_nested { &place } else { "" }));
         let mut exclude = bstr::concat(emptied);
-        exclude.extend(self.masking.withheld.read().iter().chain(boundaries).flat_map(TreePath::pattern));
+        exclude.extend(self.masking.withheld.read().iter().chain(obstacles).flat_map(TreePath::pattern));
         exclude.extend(self.rules(config, "core.excludesfile", ["ignore", "info/exclude", ".gitignore"]));
         let attributes = self.rules(config, "core.attributesfile", ["attributes", "info/attributes", ".gitattributes"]);
         // The patterns of a sparse checkout do not fit a project that is a subdirectory. Its index says what is absent.

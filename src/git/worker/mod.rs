@@ -94,12 +94,18 @@ impl Worker {
             });
             group.iter().zip(admitted).for_each(|(place, admitted)| self.note(place.clone(), admitted, tries));
         }
-        let bounded = self.admitter.registry.with(Standing::Bounded);
-        for (place, member) in &mut self.members {
-            let below = bounded.iter().filter_map(|it| it.strip_prefix(place).ok()).map(TreePath::of).collect();
-            member.exchange.set_boundaries(below);
-        }
+        self.ignore_obstacles();
         self.excluded = None;
+    }
+
+    /// Makes the agent's git ignore what `git add -A` would fail on: repositories with no shadow, and withheld files.
+    fn ignore_obstacles(&mut self) {
+        let mut obstacles = self.admitter.registry.with(Standing::Bounded);
+        obstacles.extend(self.admitter.registry.withheld.lock().iter().cloned());
+        for (place, member) in &mut self.members {
+            let below = obstacles.iter().filter_map(|it| it.strip_prefix(place).ok()).map(TreePath::of).collect();
+            member.exchange.set_obstacles(below);
+        }
     }
 
     /// Records how the attempt to give `place` a shadow has ended.
@@ -125,6 +131,7 @@ impl Worker {
     }
 
     pub fn run(mut self) {
+        let mut is_first = true;
         loop {
             let policies = self.members.values().map(|member| member.exchange.records().ledger.policy);
             *self.admitter.registry.policies.lock() = policies.collect();
@@ -153,6 +160,13 @@ impl Worker {
             if is_last {
                 return;
             }
+            if is_in_place && std::mem::take(&mut is_first) {
+                // Whatever this misses is ignored once the agent has failed to open it.
+                let found = self.members.values().flat_map(|it| it.exchange.untracked_withheld().unwrap_or_default());
+                let found: Vec<PathBuf> = found.collect();
+                self.admitter.registry.withheld.lock().extend(found);
+            }
+            self.ignore_obstacles();
         }
     }
 
