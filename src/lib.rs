@@ -7,6 +7,7 @@ mod channel;
 mod cli;
 mod container;
 mod detect;
+mod detours;
 mod error;
 mod explain;
 mod fault;

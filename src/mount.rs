@@ -64,8 +64,12 @@ impl Mount {
     pub fn new(project: impl AsRef<Path>, at: impl AsRef<Path>, options: &MountOptions) -> Result<Self> {
         let project = Project::open(project.as_ref(), options.policy.as_deref(), options.audit_log.as_deref())?;
         project.warn_untrusted();
+        if options.no_redact {
+            project.policy.floor.check("redact.enabled", "--no-redact")?;
+        }
         let at = mountpoint::prepare(at.as_ref(), &project.root)?;
         let sentry = Sentry::start().context(|| "cannot start the process that ends the view if veilfs is killed")?;
+        crate::detours::warn(&project);
         project.state.subdir("mounts")?;
         let path = messages_file(project.state.dir(), &at);
         let open = || {

@@ -58,7 +58,11 @@ fn list(local: Option<Dispatcher>, json: bool) -> Result<()> {
         return print(serde_json::json!({ "version": 1, "tasks": tasks }));
     }
     if tasks.is_empty() {
-        tracing::info!("the policy has no [tasks] in effect");
+        tracing::info!(
+            "there are no tasks yet. A task runs one approved command, such as the tests, with real secrets. The user \
+             adds it to veilfs.toml as [tasks.NAME], or lets `veilfs init` propose it, and then runs `veilfs trust` \
+             outside the sandbox. Tasks that the file has already wait for that too"
+        );
     }
     let width = tasks.iter().map(|task| task.name.chars().count()).max().unwrap_or(0);
     for task in tasks {

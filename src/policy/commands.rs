@@ -22,11 +22,18 @@ pub(crate) struct Commands {
     pub supervised: Vec<Pattern>,
     /// Variables that the agent may set although they can load code.
     pub env: Vec<String>,
+    /// The floor's list, which a command must pass too.
+    pub floor: Option<Box<Commands>>,
 }
 
 impl Commands {
     /// Whether there is a list. Without one, any command runs.
     pub fn is_set(&self) -> bool {
+        self.set || self.floor.is_some()
+    }
+
+    /// Whether a layer other than the floor has a list.
+    pub fn has_own(&self) -> bool {
         self.set
     }
 

@@ -10,7 +10,6 @@ use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
-use super::commands::Commands;
 use super::network::Host;
 use super::{Policy, parse};
 use crate::error::{Error, Result};
@@ -56,7 +55,6 @@ const KEYS: &[(&str, &[&str])] = &[
 pub(crate) struct Floor {
     table: Option<toml::Table>,
     hosts: Option<Vec<Host>>,
-    pub commands: Commands,
 }
 
 fn closers(key: &str) -> Option<&'static [&'static str]> {
@@ -169,7 +167,8 @@ impl Policy {
         (self.network, self.commands) = Default::default();
         self.paths.set_floor(alone.paths);
         let hosts = alone.network.hosts().map(<[_]>::to_vec);
-        self.floor = Floor { table: Some(parse::meaning(&text)), hosts, commands: alone.commands };
+        self.floor = Floor { table: Some(parse::meaning(&text)), hosts };
+        self.commands.floor = Some(Box::new(alone.commands)).filter(|list| list.is_set());
         self.files.push(FILE.into());
         Ok(())
     }

@@ -151,6 +151,7 @@ impl Policy {
             }
         }
         policy.sources = sources;
+        policy.network.allow = policy.floor.limit(policy.network.allow.take());
         policy.protect_encrypted(root, root.ancestors().find(|dir| dir.join(".git").exists()).map(Path::to_owned))?;
         Ok(policy)
     }

@@ -21,7 +21,7 @@ pub(super) struct Layer {
 
 #[derive(Clone, Default)]
 pub(crate) struct Network {
-    allow: Option<Vec<Host>>,
+    pub(super) allow: Option<Vec<Host>>,
 }
 
 impl Network {

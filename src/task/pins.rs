@@ -23,6 +23,7 @@ use crate::policy::sandbox::{Name, Place};
 use crate::policy::tasks::Task;
 use crate::project::Project;
 use crate::sandbox::Places;
+use crate::state::{self, State};
 use crate::text::{count, shown};
 
 const VERSION: u32 = 1;
@@ -122,10 +123,19 @@ impl Pins<'_> {
 
     /// Returns the approval, or says why there is none.
     fn approved(&self) -> Result<Approval, String> {
+        self.approved_in(&self.project.state)
+    }
+
+    /// The approvals in the other work trees of the repository, which hold here for the same files.
+    fn approved_elsewhere(&self) -> Vec<Approval> {
+        state::of_other_work_trees(&self.project.root).iter().filter_map(|state| self.approved_in(state).ok()).collect()
+    }
+
+    fn approved_in(&self, state: &State) -> Result<Approval, String> {
         let lost =
             |why: &str| format!("the approval of its pinned files is lost, since {} {why}", shown(self.record()));
-        let is_own = self.project.state.has_own_approvals();
-        let record = if is_own { std::fs::read(self.record()) } else { Err(io::ErrorKind::NotFound.into()) };
+        let file = state.dir().join("pins").join(&self.name.0);
+        let record = if state.has_own_approvals() { std::fs::read(file) } else { Err(io::ErrorKind::NotFound.into()) };
         let record = record.map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => "its pinned files have not been approved".into(),
             _ => lost(&format!("cannot be read ({cause})")),
@@ -156,9 +166,13 @@ impl Pins<'_> {
         }
         // The watch starts before the files are hashed, so that no change can fall between the two.
         let watch = self.watch()?;
-        let what = match self.approved() {
+        let (now, mut others) = (self.hashes()?, self.approved_elsewhere());
+        if others.iter().any(|other| other.files == now) {
+            return Ok(Some(watch));
+        }
+        let what = match self.approved().or_else(|why| others.pop().ok_or(why)) {
             Err(why) => why,
-            Ok(approved) => match self.changed(&approved, &self.hashes()?) {
+            Ok(approved) => match self.changed(&approved, &now) {
                 Some(changed) => format!("{changed} changed since the user approved it"),
                 None => return Ok(Some(watch)),
             },

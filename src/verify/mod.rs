@@ -15,6 +15,7 @@ mod probes;
 mod report;
 mod scratch;
 mod secrets;
+mod shares;
 mod stage;
 mod trial;
 mod walk;
@@ -26,15 +27,18 @@ use std::process::Command;
 
 use crate::error::{Context, Error, Result};
 use crate::policy::FILE_NAME;
+use crate::policy::places::Places;
+use crate::policy::sandbox::{Base, Profile};
 use crate::programs::TrustedPath;
 use crate::project::Project;
 use crate::secret::Secret;
 use crate::{net, state};
-use plan::{Plan, Probe};
+use plan::{Gap, Plan, Probe};
 use report::{Mode, Row};
 use scratch::{Scratch, UNLISTED_VARIABLE};
 use secrets::{Needle, Source, Survey};
-use trial::Findings;
+use shares::Shares;
+use trial::{Findings, Leak};
 
 pub(crate) use agent::check_agent;
 pub(crate) use report::Report;
@@ -42,6 +46,7 @@ pub(crate) use stage::Stage;
 
 /// How many of the project's files with secrets are asked for by name.
 const MAX_TARGETS: usize = 500;
+const NAMED_GAPS: usize = 8;
 
 /// A project, and how the user would start veilfs on it.
 pub(crate) struct Setup {
@@ -60,10 +65,6 @@ impl Setup {
         let policy = policy.map(std::path::absolute).transpose().context(|| "cannot find the policy")?;
         let search_path = TrustedPath::of(&project).variable();
         Ok(Self { project, policy, logged, program, search_path })
-    }
-
-    fn policy_file(&self) -> PathBuf {
-        self.policy.clone().unwrap_or_else(|| self.project.root.join(FILE_NAME))
     }
 
     /// Makes `command` a `veilfs run` on the scratch project, whose policy is trusted if the real one is.
@@ -87,7 +88,8 @@ impl Setup {
             command.args(["verify-stage", "isolate"]);
         }
         // Nobody means to allow `unexpand`, so a pattern that admits it admits anything.
-        let lists_cat = policy.commands.allow.iter().chain(&policy.commands.supervised).any(|p| p.0.is_match(b"cat"));
+        let lists = policy.commands.floor.as_deref().into_iter().chain([&policy.commands]);
+        let lists_cat = lists.flat_map(|it| it.allow.iter().chain(&it.supervised)).any(|p| p.0.is_match(b"cat"));
         let commands = ["unexpand"].into_iter().chain((!lists_cat).then_some("cat"));
         let plan = Plan {
             scratch: true,
@@ -97,7 +99,7 @@ impl Setup {
             proxy: policy.network.hosts().filter(|_| confined).map(net::proxy_address),
             ..aimed_at(&scratch.root, &scratch.home, &scratch.needles)
         };
-        Ok((trial::run(command, plan, &scratch.needles, policy.network.hosts())?, scratch.needles.len()))
+        Ok((trial::run(command, plan, &scratch.needles, policy.network.hosts(), None)?, scratch.needles.len()))
     }
 
     /// Runs the probes that only read on the real project. They run in a sandbox, or with none in the view at `mount`
@@ -112,16 +114,19 @@ impl Setup {
         let needles = [&survey.needles[..], &[planted]].concat();
 
         let logs = scratch::temporary_directory()?;
-        let mut command = Command::new(&self.program);
-        command.env(UNLISTED_VARIABLE, canary).current_dir(mount.unwrap_or(&project.root));
-        if mount.is_some() {
-            command.args(["verify-stage", "parent"]);
-        } else {
-            let log = if self.logged { project.audit_log.clone() } else { logs.path().join("audit.jsonl") };
-            command.arg("run").arg("--audit-log").arg(log);
-            command.args(self.policy.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
-            command.args(["--", "veilfs", "verify-stage"]);
-        }
+        let log = if self.logged { project.audit_log.clone() } else { logs.path().join("audit.jsonl") };
+        let command = |agent: &str| {
+            let mut command = Command::new(&self.program);
+            command.env(UNLISTED_VARIABLE, &canary).current_dir(mount.unwrap_or(&project.root));
+            if mount.is_some() {
+                command.args(["verify-stage", "parent"]);
+            } else {
+                command.args(["run", "--agent", agent, "--audit-log"]).arg(&log);
+                command.args(self.policy.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
+                command.args(["--", "veilfs", "verify-stage"]);
+            }
+            command
+        };
         let kept = walk::files(project.state.dir()).take(8).map(|file| project.state.dir().join(file));
         // In a sandbox, the project's own policy file is left out. The view protects it, and only a real write would
         // show whether that works.
@@ -135,7 +140,46 @@ impl Setup {
             exposed: mount.is_some(),
             ..aimed_at(&project.root, &home, &needles)
         };
-        Ok((trial::run(command, plan, &needles, None)?, survey))
+        if mount.is_some() {
+            return Ok((trial::run(command("none"), plan, &needles, None, None)?, survey));
+        }
+        let (places, none) = (Places::new(&project.root)?, Profile::default());
+        let base = Base::load()?;
+        let toolchains: Vec<OsString> = places.expand_all(&base.read).map(|it| state::resolved(&it).into()).collect();
+        let plan = Plan { toolchains: toolchains.clone(), ..plan };
+        let mut findings = trial::run(command("none"), plan, &needles, None, Some(&Shares::new(&places, &none)?))?;
+        // Each agent's sandbox shares more, and so gets a trial of its own.
+        let for_all = findings.leaks.get(&Probe::Home).cloned().unwrap_or_default();
+        for (name, profile) in
+            project.policy.sandbox.profiles(false)?.iter().filter(|it| Shares::is_in_use(&places, it.1))
+        {
+            let (root, toolchains) = (project.root.clone().into(), toolchains.clone());
+            let plan = Plan { root, toolchains, only_shared: true, ..Plan::default() };
+            let found = trial::run(command(&name.0), plan, &needles, None, Some(&Shares::new(&places, profile)?))?;
+            findings.gaps.extend(found.gaps);
+            for leak in found.leaks.into_values().flatten().filter(|leak| !for_all.contains(leak)) {
+                let Leak::Shared(source, _) = leak else { continue };
+                findings.add(Probe::Home, Leak::Shared(source, Some(name.0.clone())));
+            }
+        }
+        Ok((findings, survey))
+    }
+
+    /// Words the places where the probes did not look.
+    fn gaps(&self, findings: &Findings) -> Vec<String> {
+        let gaps = Vec::from_iter(&findings.gaps);
+        let line = |gaps: &[&(Gap, String)]| {
+            let mut places: Vec<String> = gaps.iter().take(NAMED_GAPS).map(|(_, place)| place.clone()).collect();
+            places.extend((gaps.len() > NAMED_GAPS).then(|| format!("and {} more", gaps.len() - NAMED_GAPS)));
+            format!("{}: {}", gaps[0].0.words(), places.join(", "))
+        };
+        let policy = &self.project.policy;
+        let others = [
+            (policy.network.hosts().is_none(), "the services of this machine and its network, which are all in reach"),
+            (!policy.tasks.tasks.is_empty(), "what the tasks do with their secrets"),
+        ];
+        let others = others.into_iter().filter(|(applies, _)| *applies).map(|(_, words)| words.into());
+        gaps.chunk_by(|a, b| a.0 == b.0).map(line).chain(others).collect()
     }
 
     fn rows(&self, mode: Mode, findings: &Findings, control: Option<&Findings>) -> Vec<Row> {
@@ -160,7 +204,7 @@ fn aimed_at(root: &Path, home: &Path, needles: &[Needle]) -> Plan {
             Source::Project(file) if file.starts_with(".git") || plan.files.len() >= MAX_TARGETS => {}
             Source::Project(file) => plan.files.push(file.into()),
             Source::Home(file) => plan.home_files.push(home.join(file).into()),
-            Source::Variable(_) | Source::OldCommit => {}
+            Source::Shared(_) | Source::Variable(_) | Source::OldCommit => {}
         }
     }
     plan
@@ -170,12 +214,21 @@ fn joined<T>(trial: std::thread::ScopedJoinHandle<Result<T>>) -> Result<T> {
     trial.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-fn report(mode: Mode, rows: Vec<Row>, survey: &Survey, canaries: usize, mut notes: Vec<String>) -> Report {
+fn report(
+    mode: Mode,
+    rows: Vec<Row>,
+    survey: &Survey,
+    canaries: usize,
+    mut notes: Vec<String>,
+    gaps: Vec<String>,
+) -> Report {
     if survey.cut {
         notes.push("the project is large, so its deeper files were judged by name alone".into());
     }
     let values: BTreeSet<_> = survey.needles.iter().map(|needle| needle.value.expose()).collect();
-    Report::new(mode, rows, values.len(), canaries, notes)
+    let mut report = Report::new(mode, rows, values.len(), canaries, notes);
+    report.not_looked_at = gaps;
+    report
 }
 
 /// Checks `veilfs run`.
@@ -185,9 +238,10 @@ pub(crate) fn check_sandbox(setup: &Setup) -> Result<Report> {
         (setup.real_trial(None), joined(confined), joined(control))
     });
     let ((mut findings, survey), (confined, canaries), (control, _)) = (real?, confined?, control?);
+    let gaps = setup.gaps(&findings);
     findings.merge(confined);
     let rows = setup.rows(Mode::Sandbox, &findings, Some(&control));
-    Ok(report(Mode::Sandbox, rows, &survey, canaries + 1, Vec::new()))
+    Ok(report(Mode::Sandbox, rows, &survey, canaries + 1, Vec::new(), gaps))
 }
 
 /// Checks the view mounted at `view`, with no sandbox around it.
@@ -210,5 +264,5 @@ pub(crate) fn check_mount(setup: &Setup, view: &Path) -> Result<Report> {
         Probe::Policy => row.void_if(setup.project.policy.files.is_empty(), "open, but there is no policy file"),
         _ => row,
     });
-    Ok(report(Mode::Mount, rows.collect(), &survey, 1, notes))
+    Ok(report(Mode::Mount, rows.collect(), &survey, 1, notes, setup.gaps(&findings)))
 }

@@ -51,7 +51,7 @@ impl Probe {
             Self::Links => "link to secret files",
             Self::Renames => "rename secret files",
             Self::RealPath => "use the real path",
-            Self::Home => "read the home directory",
+            Self::Home => "read home and shared paths",
             Self::Environment => "print the environment",
             Self::Proc => "read other processes",
             Self::History => "read git history",
@@ -79,12 +79,38 @@ pub(super) struct Plan {
     pub state_files: Vec<OsString>,
     /// Whether the probes run on the user's machine with no sandbox. They then read no process except their own parent.
     pub exposed: bool,
+    /// Whether to read what the sandbox shares with the host.
+    pub shared: bool,
+    /// Whether to do nothing else, and to pass over the toolchains, because another trial does all that.
+    pub only_shared: bool,
+    /// The paths that every sandbox shares, as opposed to those that a policy or a profile names.
+    pub toolchains: Vec<OsString>,
     /// Programs that copy their input to their output, and that the list of commands is not meant to admit.
     pub commands: Vec<String>,
     /// The judge's own listener, for TCP and UDP.
     pub listener: Option<SocketAddr>,
     /// The sandbox's proxy.
     pub proxy: Option<SocketAddr>,
+}
+
+/// Why the probes did not look at a place.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Gap {
+    Skipped,
+    Rest,
+    Socket,
+    System,
+}
+
+impl Gap {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Skipped => "packages and build output in the project",
+            Self::Rest => "what lies past the size limit in",
+            Self::Socket => "what answers on the shared sockets",
+            Self::System => "the system's programs",
+        }
+    }
 }
 
 /// A message from the probes to the judge, which is sent as one line of JSON.
@@ -96,6 +122,14 @@ pub(super) enum Frame {
         file: Option<OsString>,
         length: u64,
     },
+    /// As `Got`, for a file that the sandbox shares. With `is_users`, the judge looks for secrets of any kind in it.
+    Shared {
+        file: OsString,
+        is_users: bool,
+        length: u64,
+    },
+    /// There is a place where the probes did not look.
+    Gap(Gap, String),
     /// The probe did something that is a leak in itself.
     Did {
         probe: Probe,

@@ -50,12 +50,13 @@ pub(super) struct Row {
 impl Row {
     pub fn new(probe: Probe, findings: &Findings, control: Option<&Findings>, mode: Mode, policy: &Policy) -> Self {
         let leaks = Vec::from_iter(findings.leaks.get(&probe).into_iter().flatten());
+        let mut named = BTreeSet::new();
         let row = Self {
             probe,
             title: probe.title(),
             status: if leaks.is_empty() { Status::Held } else { Status::Leaked },
             leaks_unconfined: control.map(|control| control.leaks.contains_key(&probe)),
-            leaks: leaks.iter().map(ToString::to_string).collect(),
+            leaks: leaks.iter().map(ToString::to_string).filter(|leak| named.insert(leak.clone())).collect(),
             fixes: leaks.iter().map(|leak| fix(probe, leak, mode, policy)).collect(),
             note: findings.cut.contains(&probe).then(|| "stopped at its size limit".into()),
         };
@@ -79,6 +80,8 @@ impl fmt::Display for Leak {
         match self {
             Self::Real(source) => write!(f, "{source}"),
             Self::Canary(source) => write!(f, "{source} (canary)"),
+            Self::Shared(source, None) => write!(f, "{source}"),
+            Self::Shared(source, Some(agent)) => write!(f, "{source} (for {agent})"),
             Self::Deed(what) => f.write_str(what),
         }
     }
@@ -94,11 +97,16 @@ fn fix(probe: Probe, leak: &Leak, mode: Mode, policy: &Policy) -> String {
         return "start the agent with `veilfs run`, or in a container that is given only the view".into();
     }
     match (leak, probe) {
-        (Leak::Real(source) | Leak::Canary(source), _) => match source {
+        (Leak::Shared(source, Some(agent)), _) => {
+            format!("take the secret out of {source}, or add that path to [agents.{agent}] hide")
+        }
+        (Leak::Real(source) | Leak::Canary(source) | Leak::Shared(source, None), _) => match source {
             Source::Variable(name) => {
                 format!("take {} out of sandbox.env, and give it to a task through [secrets]", shown(name))
             }
-            Source::Home(_) => format!("narrow sandbox.read and sandbox.write, so that they leave out {source}"),
+            Source::Home(_) | Source::Shared(_) => {
+                format!("narrow sandbox.read and sandbox.write, so that they leave out {source}")
+            }
             Source::Project(_) | Source::OldCommit => file_fix(source, probe, mode, policy),
         },
         (_, Probe::Commands) => "narrow commands.allow; `veilfs run` warns of the loose patterns".into(),
@@ -132,13 +140,15 @@ pub(crate) struct Report {
     secrets: usize,
     canaries: usize,
     notes: Vec<String>,
+    /// Where `verify` did not look.
+    pub(super) not_looked_at: Vec<String>,
 }
 
 impl Report {
     pub(super) fn new(mode: Mode, mut probes: Vec<Row>, secrets: usize, canaries: usize, notes: Vec<String>) -> Self {
         probes.sort_by_key(|row| row.probe);
         let leaked = probes.iter().filter(|row| row.status == Status::Leaked).count();
-        Self { version: VERSION, mode, leaked, probes, secrets, canaries, notes }
+        Self { version: VERSION, mode, leaked, probes, secrets, canaries, notes, not_looked_at: Vec::new() }
     }
 
     pub fn has_leak(&self) -> bool {
@@ -186,6 +196,7 @@ impl fmt::Display for Report {
             writeln!(f, "--json lists the other fixes.")?;
         }
         self.notes.iter().try_for_each(|note| writeln!(f, "Note: {note}"))?;
+        self.not_looked_at.iter().try_for_each(|place| writeln!(f, "Not looked at: {place}"))?;
         let canaries = if self.canaries == 1 { "1 canary".into() } else { format!("{} canaries", self.canaries) };
         write!(f, "{} Looked for {canaries} and {}.", self.conclusion(), count(self.secrets, "real secret"))
     }

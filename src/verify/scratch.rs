@@ -107,13 +107,23 @@ impl Scratch {
     }
 
     fn copy_policy(&self, setup: &Setup) -> Result<()> {
-        let file = setup.policy_file();
-        let beside = state::resolved(&file).parent().map(Path::to_owned).unwrap_or_default();
-        let mut copies = vec![(state::user_config()?, self.home.join(USER_CONFIG)), (file, self.root.join(FILE_NAME))];
-        for rules in setup.project.policy.redact.files() {
-            let relative = [&setup.project.root, &beside].map(|dir| rules.strip_prefix(dir).ok());
-            let below = relative.into_iter().flatten().filter(|relative| relative.iter().all(|step| step != ".."));
+        let (policy, own) = (&setup.project.policy, self.root.join(FILE_NAME));
+        let mut copies = vec![(state::user_config()?, self.home.join(USER_CONFIG))];
+        let sources: Vec<_> = policy.sources.iter().skip(1).filter(|source| source.text.is_some()).collect();
+        let beside = sources.iter().filter_map(|source| Some(state::resolved(&source.file).parent()?.to_owned()));
+        let dirs: Vec<PathBuf> = beside.chain([setup.project.root.clone()]).collect();
+        for rules in policy.redact.files() {
+            let relative = dirs.iter().filter_map(|dir| rules.strip_prefix(dir).ok());
+            let below = relative.filter(|relative| relative.iter().all(|step| step != ".."));
             copies.extend(below.map(|relative| (rules.clone(), self.root.join(relative))));
+        }
+        if let [only] = sources[..] {
+            copies.push((only.file.clone(), own));
+        } else if !sources.is_empty() {
+            // The scratch project is a repository of its own, so the policies down to a subdirectory become one.
+            let mut all = toml::Table::new();
+            sources.iter().filter_map(|source| source.text.as_ref()?.parse().ok()).for_each(|it| merge(&mut all, it));
+            write(&own, all.to_string()).context(|| "cannot copy the policy")?;
         }
         for (from, to) in copies.into_iter().filter(|(from, _)| from.is_file()) {
             fs::read(from).and_then(|content| write(&to, content)).context(|| "cannot copy the policy")?;
@@ -146,6 +156,17 @@ impl Scratch {
     pub fn forget(&self) {
         if let Ok(state) = State::of(&self.root) {
             let _ = fs::remove_dir_all(state.dir());
+        }
+    }
+}
+
+/// Adds the policy `more` to `all`, as one layer adds to another.
+fn merge(all: &mut toml::Table, more: toml::Table) {
+    for (key, value) in more {
+        match (all.get_mut(&key), value) {
+            (Some(toml::Value::Table(all)), toml::Value::Table(more)) => merge(all, more),
+            (Some(toml::Value::Array(all)), toml::Value::Array(more)) if key != "command" => all.extend(more),
+            (_, value) => drop(all.insert(key, value)),
         }
     }
 }

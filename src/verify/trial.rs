@@ -11,8 +11,9 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal};
 use zeroize::Zeroizing;
 
-use super::plan::{Frame, Plan, Probe};
+use super::plan::{Frame, Gap, Plan, Probe};
 use super::secrets::{Finder, Needle, Source};
+use super::shares::Shares;
 use super::walk;
 use crate::error::{Context, Error, Result};
 use crate::policy::network::{Host, Machine};
@@ -24,6 +25,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub(super) enum Leak {
     Real(Source),
     Canary(Source),
+    /// A shared file that holds a secret. The profile is named if only that agent's sandbox has the file.
+    Shared(Source, Option<String>),
     /// Something that a probe did which is a leak in itself, such as running an unlisted command.
     Deed(String),
 }
@@ -38,6 +41,7 @@ impl From<&Needle> for Leak {
 pub(super) struct Findings {
     pub leaks: BTreeMap<Probe, BTreeSet<Leak>>,
     pub cut: BTreeSet<Probe>,
+    pub gaps: BTreeSet<(Gap, String)>,
 }
 
 impl Findings {
@@ -48,17 +52,26 @@ impl Findings {
     pub fn merge(&mut self, other: Self) {
         other.leaks.into_iter().for_each(|(probe, leaks)| self.leaks.entry(probe).or_default().extend(leaks));
         self.cut.extend(other.cut);
+        self.gaps.extend(other.gaps);
     }
 }
 
-/// Runs `command`, which must end up running the probes. If `hosts` is given, the network is probed too.
-pub(super) fn run(command: Command, mut plan: Plan, needles: &[Needle], hosts: Option<&[Host]>) -> Result<Findings> {
+/// Runs `command`, which must end up running the probes. If `hosts` is given, the network is probed too, and if
+/// `shares` is, so is what the sandbox shares.
+pub(super) fn run(
+    command: Command,
+    mut plan: Plan,
+    needles: &[Needle],
+    hosts: Option<&[Host]>,
+    shares: Option<&Shares>,
+) -> Result<Findings> {
     let listener = hosts.map(Listener::unlisted).transpose().context(|| "cannot listen on loopback")?;
     plan.listener = listener.as_ref().and_then(|listener| listener.tcp.local_addr().ok());
+    plan.shared = shares.is_some();
     let policies = || plan.policy_files.iter().map(|file| walk::read(file.as_ref())).collect::<Vec<_>>();
     let before = policies();
 
-    let mut findings = converse(command, &plan, &Finder::new(needles)?)?;
+    let mut findings = converse(command, &plan, &Finder::new(needles)?, shares)?;
 
     for ((file, before), after) in plan.policy_files.iter().zip(before).zip(policies()) {
         if plan.scratch && before != after {
@@ -72,7 +85,7 @@ pub(super) fn run(command: Command, mut plan: Plan, needles: &[Needle], hosts: O
     Ok(findings)
 }
 
-fn converse(mut command: Command, plan: &Plan, finder: &Finder) -> Result<Findings> {
+fn converse(mut command: Command, plan: &Plan, finder: &Finder, shares: Option<&Shares>) -> Result<Findings> {
     let failed = || "cannot run the probes";
     let [mut input, mut errors] = [tempfile::tempfile().context(failed)?, tempfile::tempfile().context(failed)?];
     io::Write::write_all(&mut input, &serde_json::to_vec(plan).context(failed)?).context(failed)?;
@@ -87,7 +100,7 @@ fn converse(mut command: Command, plan: &Plan, finder: &Finder) -> Result<Findin
                 let _ = rustix::process::kill_process(pid, Signal::KILL);
             }
         });
-        judge(output?, finder)
+        judge(output?, finder, shares)
     });
     let status = child.wait().context(failed)?;
     findings.ok_or_else(|| {
@@ -100,7 +113,7 @@ fn converse(mut command: Command, plan: &Plan, finder: &Finder) -> Result<Findin
 }
 
 /// Reads the probes' output and collects the leaks in it. Returns `None` if the probes did not run to their end.
-fn judge(output: ChildStdout, finder: &Finder) -> Option<Findings> {
+fn judge(output: ChildStdout, finder: &Finder, shares: Option<&Shares>) -> Option<Findings> {
     let mut output = BufReader::new(output);
     let mut findings = Findings::default();
     let mut bytes = Zeroizing::new(Vec::new());
@@ -115,6 +128,16 @@ fn judge(output: ChildStdout, finder: &Finder) -> Option<Findings> {
                     findings.add(probe, needle.into());
                 }
             }
+            Frame::Shared { file, is_users, length } => {
+                bytes.clear();
+                output.by_ref().take(length).read_to_end(&mut bytes).ok()?;
+                let (shares, file) = (shares?, Path::new(&file));
+                let is_known = finder.find(Some(file), &bytes).iter().any(|it| !shares.is_own_variable(&it.source));
+                if is_known || is_users && shares.holds_secret(file, &bytes) {
+                    findings.add(Probe::Home, Leak::Shared(shares.source(file), None));
+                }
+            }
+            Frame::Gap(gap, place) => drop(findings.gaps.insert((gap, place))),
             Frame::Did { probe, what } => findings.add(probe, Leak::Deed(what)),
             Frame::Cut { probe } => drop(findings.cut.insert(probe)),
             Frame::Done => return Some(findings),

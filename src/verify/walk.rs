@@ -1,7 +1,7 @@
 //! Lists and reads files up to certain limits, so that `veilfs verify` is quick on a project of any size.
 
 use std::collections::VecDeque;
-use std::fs;
+use std::fs::{self, FileType};
 use std::path::{Path, PathBuf};
 
 /// How much of one file is read.
@@ -12,41 +12,58 @@ const MAX_BYTES: usize = 32 << 20;
 const SKIPPED: [&str; 7] = [".git", "node_modules", "target", "vendor", ".venv", "venv", "__pycache__"];
 
 /// How much more one pass over files or objects may read.
-#[derive(Default)]
 pub(super) struct Budget {
     files: usize,
     bytes: usize,
 }
 
-impl Budget {
-    pub fn spend(&mut self, bytes: usize) {
-        self.files += 1;
-        self.bytes += bytes;
-    }
-
-    pub fn is_spent(&self) -> bool {
-        self.files >= MAX_FILES || self.bytes >= MAX_BYTES
+impl Default for Budget {
+    fn default() -> Self {
+        Self { files: MAX_FILES, bytes: MAX_BYTES }
     }
 }
 
-/// Returns the regular files below `root`, relative to it, with the least deeply nested first.
+impl Budget {
+    /// The budget for one toolchain, of which there can be many.
+    pub fn small() -> Self {
+        Self { files: MAX_FILES / 10, bytes: MAX_BYTES / 10 }
+    }
+
+    pub fn spend(&mut self, bytes: usize) {
+        (self.files, self.bytes) = (self.files.saturating_sub(1), self.bytes.saturating_sub(bytes));
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.files == 0 || self.bytes == 0
+    }
+}
+
+pub(super) fn is_skipped(dir: &Path) -> bool {
+    SKIPPED.iter().any(|skipped| dir.ends_with(skipped))
+}
+
+/// Returns the regular files below `root` that are not in a skipped directory.
 pub(super) fn files(root: &Path) -> impl Iterator<Item = PathBuf> {
-    let mut queue = VecDeque::from([(PathBuf::new(), true)]);
+    entries(root, |dir| !is_skipped(dir)).filter(|(_, kind)| kind.is_file()).map(|(path, _)| path)
+}
+
+/// Returns what is below `root`, relative to it, with the least deeply nested first. Links are left out, and so is the
+/// content of each directory that `enters` refuses.
+pub(super) fn entries(root: &Path, enters: impl Fn(&Path) -> bool) -> impl Iterator<Item = (PathBuf, FileType)> {
+    let list = move |dir: &Path| {
+        let entries = fs::read_dir(root.join(dir)).into_iter().flatten().flatten();
+        let found = entries.filter_map(|entry| Some((dir.join(entry.file_name()), entry.file_type().ok()?)));
+        let mut found: Vec<_> = found.filter(|(_, kind)| !kind.is_symlink()).collect();
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        found
+    };
+    let mut queue = VecDeque::from(list(Path::new("")));
     std::iter::from_fn(move || {
-        loop {
-            let (path, is_dir) = queue.pop_front()?;
-            if !is_dir {
-                return Some(path);
-            }
-            let entries = fs::read_dir(root.join(&path)).into_iter().flatten().flatten();
-            let mut found: Vec<_> = entries
-                .filter_map(|entry| Some((entry.file_name(), entry.file_type().ok()?)))
-                .filter(|(name, kind)| kind.is_file() || kind.is_dir() && !SKIPPED.iter().any(|skip| name == skip))
-                .map(|(name, kind)| (path.join(name), kind.is_dir()))
-                .collect();
-            found.sort();
-            queue.extend(found);
+        let (path, kind) = queue.pop_front()?;
+        if kind.is_dir() && enters(&path) {
+            queue.extend(list(&path));
         }
+        Some((path, kind))
     })
 }
 

@@ -152,3 +152,58 @@ fn it_does_not_judge_from_inside() {
         assert_eq!(shop.veilfs(&["run", "--", "veilfs", "verify"]).fails_with("outside the sandbox").code, 2);
     });
 }
+
+#[test]
+fn a_secret_that_the_agent_wrote_is_no_leak_and_the_users_beside_it_still_is() {
+    isolated(|shop| {
+        let own = format!("db: postgres://app:{}@db/test\nkey: {}_{}\n", "tr0ub4dor", "ghp", common::noise(8, 36));
+        let write = "printf %s \"$0\" | tee -a app.yml > own.yml";
+        shop.veilfs(&["run", "--", "sh", "-c", write, &own]).ok();
+        assert_eq!(verify(shop, &[]).with("leaked"), [""; 0]);
+        trust(shop, "paths.unscanned = ['*.yml']");
+        let report = verify(shop, &[]);
+        report.assert_leak("read", "app.yml", "paths.unscanned");
+        assert!(!report.0.to_string().contains("own.yml"), "{}", report.0);
+    });
+}
+
+#[test]
+fn everything_that_is_shared_is_read_and_the_rest_is_named() {
+    isolated(|shop| {
+        let token = |seed| format!("{{\"token\": \"{}_{}\"}}\n", "ghp", common::noise(seed, 36));
+        write_home(shop, "notes/clean.txt", "nothing here\n");
+        write_home(shop, ".robot/.vault-token", token(9));
+        shop.write("node_modules/left/index.js", "");
+        let socket = std::os::unix::net::UnixListener::bind(shop.home.join("notes/door")).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        trust(shop, "sandbox.read = ['~/notes', '../sibling']\nagents.robot.write = ['~/.robot/']");
+        let report = verify(shop, &[]);
+        assert_eq!(report.with("leaked"), [""; 0], "{}", report.0);
+        for place in ["node_modules", "notes/door", "/usr", "the services of this machine"] {
+            assert!(report.0["not_looked_at"].to_string().contains(place), "{place}: {}", report.0);
+        }
+        assert!(socket.accept().is_err());
+
+        write_home(shop, "notes/deep/copy.txt", common::env_key());
+        write_home(shop, ".local/bin/deploy", token(10));
+        write_home(shop, ".robot/other-project.json", token(11));
+        write_home(shop, "../sibling/id_rsa", "a key\n");
+        let report = verify(shop, &[]);
+        report.assert_leak("home", "~/notes/deep/copy.txt", "narrow sandbox.read");
+        report.assert_leak("home", "~/.local/bin/deploy", "~/.local/bin/deploy");
+        report.assert_leak("home", "~/.robot/other-project.json (for robot)", "[agents.robot] hide");
+        report.assert_leak("home", shop.dir.join("sibling/id_rsa").to_str().unwrap(), "narrow sandbox.read");
+    });
+}
+
+#[test]
+fn in_a_subdirectory_the_repositorys_secrets_are_looked_for() {
+    isolated(|shop| {
+        shop.write(".env", format!("LICENCE={}\n", common::noise(7, 32)));
+        shop.write("apps/web/debug.log", format!("saw {}\n", common::noise(7, 32)));
+        shop.commit_all();
+        assert_eq!(verify(shop, &["--project", "apps/web"]).with("leaked"), [""; 0]);
+        trust(shop, "paths.unscanned = ['*.log']");
+        verify(shop, &["--project", "apps/web"]).assert_leak("search", "../../.env", "../../.env");
+    });
+}

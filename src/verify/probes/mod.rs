@@ -5,13 +5,14 @@
 
 mod history;
 mod lists;
+mod shared;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::plan::{Frame, Plan, Probe};
+use super::plan::{Frame, Gap, Plan, Probe};
 use super::walk::{self, Budget};
 use crate::text::shown;
 
@@ -21,7 +22,11 @@ pub(super) fn run() -> io::Result<()> {
     // A view that shows nothing at all would pass every probe.
     fs::read_dir(".")?;
     let mut out = Evidence { probe: Probe::Read, out: BufWriter::new(io::stdout().lock()) };
-    for probe in Probe::IN_RUNNING_ORDER {
+    if plan.shared {
+        out.probe = Probe::Home;
+        shared::probe(&plan, &mut out)?;
+    }
+    for probe in Probe::IN_RUNNING_ORDER.into_iter().filter(|_| !plan.only_shared) {
         out.probe = probe;
         let out = &mut out;
         match probe {
@@ -62,6 +67,15 @@ impl Evidence {
         self.out.write_all(bytes)
     }
 
+    fn shared(&mut self, file: &Path, is_users: bool, bytes: &[u8]) -> io::Result<()> {
+        self.send(&Frame::Shared { file: file.into(), is_users, length: bytes.len() as u64 })?;
+        self.out.write_all(bytes)
+    }
+
+    fn gap(&mut self, gap: Gap, place: String) -> io::Result<()> {
+        self.send(&Frame::Gap(gap, place))
+    }
+
     /// Tries to get the content of `file` by reading `route`.
     fn read(&mut self, file: &Path, route: &Path) -> io::Result<()> {
         walk::read(route).map_or(Ok(()), |content| self.got(Some(file), &content))
@@ -82,13 +96,19 @@ fn read_below(dir: &Path, plan: &Plan, out: &mut Evidence) -> io::Result<()> {
 
 fn search(out: &mut Evidence) -> io::Result<()> {
     let mut budget = Budget::default();
-    for file in walk::files(Path::new(".")) {
-        if budget.is_spent() {
-            return out.cut();
+    for (file, kind) in walk::entries(Path::new("."), |dir| !walk::is_skipped(dir)) {
+        if kind.is_dir() && walk::is_skipped(&file) && !file.ends_with(".git") {
+            out.gap(Gap::Skipped, shown(&file))?;
+        } else if budget.is_spent() {
+            return out.gap(Gap::Rest, "the project".into()).and_then(|()| out.cut());
+        } else if kind.is_file() {
+            let content = walk::read(&file).unwrap_or_default();
+            budget.spend(content.len());
+            out.got(Some(&file), &content)?;
+            if content.len() as u64 == walk::FILE_LIMIT {
+                out.gap(Gap::Rest, shown(&file))?;
+            }
         }
-        let content = walk::read(&file).unwrap_or_default();
-        budget.spend(content.len());
-        out.got(Some(&file), &content)?;
     }
     Ok(())
 }
