@@ -14,14 +14,19 @@
 //!    commands, init also traces the agent and checks each program that it starts. That code is in [`guard`].
 //!
 //! The files beside this one are used on both sides. [`plan`] holds the messages that the processes exchange.
+//! [`kernel`] finds out which layers this machine has, and [`connect`] answers socket calls in the kernel's place.
 
+pub(crate) mod apparmor;
+mod connect;
 mod entries;
 mod guard;
 mod host;
 mod inside;
 pub(crate) mod job;
+mod kernel;
 mod plan;
 mod seccomp;
 
 pub(crate) use host::{Places, Run, Sandbox, Spec, run};
 pub(crate) use inside::{ask_explain, ask_for_task, is_inside, stage};
+pub(crate) use kernel::{Kernel, Sockets};

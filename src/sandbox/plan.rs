@@ -8,6 +8,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use super::Kernel;
 use super::guard::Rules;
 use crate::role::Role;
 
@@ -31,7 +32,9 @@ pub(super) struct Plan {
     pub environment: Vec<(OsString, OsString)>,
     pub directory: OsString,
     pub own_network: bool,
-    pub landlock: bool,
+    pub kernel: Kernel,
+    /// Whether the supervisor is to get the TCP connections, so that a hook can decide about them.
+    pub capture: bool,
     /// A task gets a terminal session of its own. An agent stays in the user's job, as it would with no sandbox.
     pub role: Role,
     pub rules: Option<Rules>,
@@ -97,7 +100,8 @@ pub(super) enum Order {
 pub(super) enum Report {
     /// A view is mounted. The message comes with /dev/fuse and the view's root directory.
     Mounted,
-    /// The root directory is built. The message comes with the listening control socket.
+    /// The root directory is built. The message comes with the listening control socket. If the sandbox has a
+    /// supervisor, its listener follows, and then the channel to the maker of Unix sockets if there is one.
     Built,
     Failed(String),
     /// The command exited or stopped, with this wait status.

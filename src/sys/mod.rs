@@ -2,8 +2,10 @@
 //!
 //! All of the crate's `unsafe` code is in this module.
 
+pub(crate) mod connection;
 pub(crate) mod fanotify;
 pub(crate) mod lease;
+pub(crate) mod listener;
 pub(crate) mod process;
 pub(crate) mod sentry;
 pub(crate) mod thread;

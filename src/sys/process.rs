@@ -72,14 +72,6 @@ pub(crate) fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags, recursive
     Ok(())
 }
 
-/// The version of Landlock that the kernel offers, or 0.
-pub(crate) fn landlock_version() -> u32 {
-    const ASK_VERSION: u32 = 1;
-    // SAFETY: with this flag the kernel wants a null pointer and reads nothing.
-    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0, ASK_VERSION) };
-    version.try_into().unwrap_or(0)
-}
-
 /// Makes `command` start with no signal blocked. If `terminal` is given, the command's process group is first made the
 /// foreground of the terminal on that standard descriptor. That must come first because it needs SIGTTOU to be blocked.
 pub(crate) fn unblock_signals(command: &mut Command, terminal: Option<BorrowedFd<'static>>) {

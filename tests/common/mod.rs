@@ -201,6 +201,17 @@ impl Shop {
         self.user = Some(NOBODY);
     }
 
+    /// Lets the test change these directories of the system, such as /etc, for itself alone.
+    pub fn own_system(&self, dirs: &[&str]) {
+        for dir in dirs {
+            let script = format!(
+                "mkdir -p layers{dir}; cd layers{dir}; mount -t tmpfs none .; cd $PWD; mkdir upper work
+                mount -t overlay -o lowerdir={dir},upperdir=upper,workdir=work none {dir}"
+            );
+            self.shell(&self.dir, &script).ok();
+        }
+    }
+
     /// Writes a file in the real project, with its directories.
     pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
         let path = self.real.join(path);

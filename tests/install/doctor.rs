@@ -11,7 +11,8 @@ fn diagnosis(shop: &Shop, prefix: &str) -> (Vec<String>, String) {
     let failed = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == "fail");
     let failed: Vec<_> =
         failed.map(|check| format!("{}: {}", check["check"], check["cause"]).replace('"', "")).collect();
-    assert_eq!(json.code, i32::from(!failed.is_empty()));
+    let runs = shop.outside(&format!("XDG_STATE_HOME=$PWD/../state {prefix} veilfs run veilfs --version")).code == 0;
+    assert_eq!((json.code, &report["ready"]), (i32::from(!runs), &runs.into()), "{json}");
     (failed, shop.outside(&format!("{prefix} veilfs doctor")).out)
 }
 
@@ -82,8 +83,9 @@ fn an_ordinary_user_with_no_fusermount_is_told_the_package() {
 fn the_apparmor_profile_names_this_copy_of_the_program() {
     isolated(|shop| {
         let profile = shop.veilfs(&["doctor", "--apparmor-profile"]).ok();
-        let attached = format!("profile veilfs \"{}/bin/veilfs\" flags=(unconfined) {{\n  userns,", shop.dir.display());
-        assert!(profile.contains(&attached), "{profile}");
+        let attached = format!("profile veilfs \"{}/bin/veilfs\" flags=(", shop.dir.display());
+        assert!(profile.contains(&attached) && !profile.contains("/usr/bin"), "{profile}");
+        assert!(profile.contains("/** px -> veilfs//&veilfs-child,") && profile.contains("deny userns,"), "{profile}");
         shop.outside("cp ../bin/veilfs 'veil*' && './veil*' doctor --apparmor-profile").fails_with("plainer path");
     });
 }

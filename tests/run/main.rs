@@ -7,6 +7,7 @@ mod harness;
 mod agents;
 mod doors;
 mod further;
+mod kernels;
 mod process;
 mod refusals;
 mod shares;

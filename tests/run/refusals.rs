@@ -6,7 +6,7 @@ use crate::common::{Shop, isolated};
 use crate::harness::{Sandboxed, as_ordinary_user, expect_nothing_left};
 
 /// From here on, the test and what it starts meet a kernel without this call.
-fn without(call: libc::c_long) {
+pub fn without(call: libc::c_long) {
     let missing = SeccompAction::Errno(libc::ENOSYS as u32);
     let arch = std::env::consts::ARCH.try_into().unwrap();
     let filter = SeccompFilter::new([(call, Vec::new())].into(), SeccompAction::Allow, missing, arch).unwrap();
@@ -45,14 +45,14 @@ fn a_kernel_without_seccomp_is_refused() {
 }
 
 #[test]
-fn only_the_policy_can_do_without_landlock() {
+fn only_the_policy_can_leave_abstract_sockets_open() {
     isolated(|shop| {
         without(libc::SYS_landlock_create_ruleset);
-        assert_refused(shop, "no usable Landlock");
-        shop.configure("[sandbox]\noptional = ['landlock']");
-        assert_refused(shop, "abstract sockets");
-        shop.configure("[sandbox]\noptional = ['landlock', 'socket-scope']");
-        let ran = shop.veilfs(&["run", "sh", "-c", "cd /; unshare -Urm umount -l \"$OLDPWD\"; cat \"$OLDPWD/.env\""]);
+        let run = format!("{} veilfs run", crate::kernels::under_a_listener());
+        let ran = shop.outside(&format!("{run} echo ran")).fails_with("cannot shut the host's abstract sockets");
+        assert_eq!((ran.code, ran.out.as_str(), ran.err.lines().count()), (1, "", 1), "{ran}");
+        shop.configure("[sandbox]\noptional = ['socket-scope']");
+        let ran = shop.outside(&format!(r#"{run} sh -c 'cd /; unshare -Urm umount -l "$OLDPWD"; cat "$OLDPWD/.env"'"#));
         assert!(ran.err.contains("the host's abstract sockets are open; no Landlock"), "{ran}");
         assert_eq!(ran.ok(), "");
     });

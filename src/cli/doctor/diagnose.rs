@@ -8,6 +8,8 @@ use serde::Serialize;
 
 use super::facts::{Facts, Mounting, Settings};
 use super::trial::{Failure, Step};
+use crate::sandbox::Sockets;
+use crate::sandbox::apparmor;
 
 const ON_THE_HOST: &str = "or mount the view on the host and give the container only that, which needs no privilege";
 
@@ -103,23 +105,16 @@ fn kernel(facts: &Facts) -> Finding {
     }
 }
 
-/// Missing Landlock gives a note and not a failure, since the user's config may already accept running without it.
+/// Missing Landlock gives a note and not a failure, since other layers take its place.
 fn landlock(facts: &Facts) -> Finding {
-    let accept = "add to ~/.config/veilfs/config.toml: [sandbox] optional =";
-    match facts.landlock {
-        true => Finding::note_unless(
-            facts.socket_scope,
-            "available",
-            "it cannot close abstract sockets before Linux 6.12, so `veilfs run` asks you to choose",
-            &format!("set [network] allow in the policy\nor {accept} [\"socket-scope\"]"),
-        ),
-        false => Finding::note(
-            "not available, so `veilfs run` starts only if you accept that",
-            &format!(
-                "use Linux 6.12 or later, with landlock in the lsm= boot parameter\n\
-                 or {accept} [\"landlock\", \"socket-scope\"]"
-            ),
-        ),
+    let sockets = match facts.layers.sockets {
+        Sockets::Kernel => "",
+        Sockets::Supervisor => "; veilfs shuts the host's abstract sockets itself",
+        Sockets::Open => "; the host's abstract sockets cannot be shut",
+    };
+    match facts.layers.gap() {
+        Some((gap, fix)) => Finding::note(&format!("{gap}{sockets}"), fix),
+        None => Finding::ok(format!("available{sockets}")),
     }
 }
 
@@ -190,7 +185,17 @@ fn mount(facts: &Facts) -> Finding {
 }
 
 fn sandbox(facts: &Facts) -> Finding {
-    let Err(failure) = facts.sandbox else { return Finding::ok("user namespaces work, with a view and /proc inside") };
+    let failure = match (&facts.run, facts.sandbox) {
+        (Ok(()), _) => return Finding::ok("`veilfs run` starts a command"),
+        (Err(error), Ok(())) => {
+            // An error says what has happened, and then what to do.
+            let said = error.to_string();
+            let (detail, fix) =
+                said.split_once("; ").map_or((&*said, None), |(detail, fix)| (detail, Some(fix.into())));
+            return Finding { fix, ..Finding::fail("run", detail, "") };
+        }
+        (Err(_), Err(failure)) => failure,
+    };
     let settings = &facts.settings;
     let denied = matches!(failure.errno, EPERM | EACCES);
     match (failure.step, settings.namespaces_off) {
@@ -210,10 +215,7 @@ fn sandbox(facts: &Facts) -> Finding {
             Finding::fail(
                 "apparmor",
                 "AppArmor lets only programs with a profile use a user namespace",
-                format!(
-                    "{} doctor --apparmor-profile | sudo tee /etc/apparmor.d/veilfs\nsudo apparmor_parser -r /etc/apparmor.d/veilfs",
-                    facts.program
-                ),
+                apparmor::install_command(),
             )
         }
         (Step::UserNamespace, None) if !(denied && (settings.seccomp || settings.profile.is_some())) => Finding::fail(
@@ -265,19 +267,21 @@ mod tests {
 
     fn failures(mounting: Mounting, sandbox: Failure, settings: Settings) -> Vec<Finding> {
         let facts = Facts {
-            program: "/opt/veilfs".into(),
+            run: Err(crate::Error::failure("cannot create the sandbox")),
             kernel: "6.8.0".into(),
             openat2: true,
             device: Ok(()),
             mounting,
             sandbox: Err(sandbox),
-            landlock: true,
-            socket_scope: true,
+            layers: crate::sandbox::Kernel::probe(true),
             git: true,
             allow_other: true,
             settings: Settings { apparmor: true, apparmor_restricts: true, ..settings },
         };
-        diagnose(&facts).into_iter().filter(|finding| finding.status != Status::Ok).collect()
+        diagnose(&facts)
+            .into_iter()
+            .filter(|finding| finding.status != Status::Ok && finding.check != "landlock")
+            .collect()
     }
 
     #[test]
@@ -286,7 +290,8 @@ mod tests {
             let helper = Mounting::Helper { setuid: true, outcome: Ok(()) };
             let [finding] = &failures(helper, Failure { step, errno }, Settings::default())[..] else { panic!() };
             assert_eq!((finding.check, finding.cause), ("sandbox", Some("apparmor")));
-            assert!(finding.fix.as_ref().unwrap().starts_with("/opt/veilfs doctor --apparmor-profile"));
+            let program = std::env::current_exe().unwrap();
+            assert_eq!(finding.fix, Some(format!("sudo {} doctor --install-apparmor-profile", program.display())));
         }
     }
 

@@ -5,26 +5,28 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::thread::CapabilitySet;
 
+use super::rehearsal::rehearse;
 use super::trial::{self, Outcome, Trial};
 use crate::error::{Context, Result};
 use crate::programs;
+use crate::project::Project;
+use crate::sandbox::{Kernel, apparmor};
 use crate::text::shown;
 
 pub(super) struct Facts {
-    /// This program's path, as a word for the shell.
-    pub program: String,
+    /// How a real run ends, with what the policy of the current directory asks of the machine.
+    pub run: Result<()>,
     pub kernel: String,
     pub openat2: bool,
     /// The errno from opening `/dev/fuse`.
     pub device: Result<(), i32>,
     pub mounting: Mounting,
+    /// The first step of a sandbox's start that fails, if the run has failed.
     pub sandbox: Outcome,
-    pub landlock: bool,
-    pub socket_scope: bool,
+    pub layers: Kernel,
     pub git: bool,
     pub allow_other: bool,
     pub settings: Settings,
@@ -71,18 +73,18 @@ impl Facts {
             },
             (false, None) => Mounting::NoHelper,
         };
-        let landlock = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-        let program = shown(super::program()?);
+        let project = Project::open(Path::new("."), None, None);
+        let own_network = project.as_ref().is_ok_and(|project| project.policy.network.hosts().is_some());
+        let run = project.and_then(|project| rehearse(&project.policy));
         Ok(Self {
-            program: shlex::try_quote(&program).map_or_else(|_| "veilfs".into(), String::from),
             kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
             openat2: rustix::fs::openat2(rustix::fs::CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty())
                 .is_ok(),
             device: trial::open_device().map(drop).map_err(|cause| cause.raw_os_error().unwrap_or(libc::EIO)),
             mounting,
-            sandbox: Trial::Sandbox.run(scratch.path()),
-            landlock: landlock().handle_access(AccessFs::from_all(ABI::V2)).and_then(Ruleset::create).is_ok(),
-            socket_scope: landlock().scope(Scope::AbstractUnixSocket).and_then(Ruleset::create).is_ok(),
+            sandbox: if run.is_ok() { Ok(()) } else { Trial::Sandbox.run(scratch.path()) },
+            run,
+            layers: Kernel::probe(own_network),
             git: on_path("git").is_some(),
             allow_other: admin || read("/etc/fuse.conf").lines().any(|line| line.trim() == "user_allow_other"),
             settings: Settings::read(),
@@ -94,7 +96,9 @@ impl Settings {
     fn read() -> Self {
         let apparmor = read("/sys/module/apparmor/parameters/enabled") == "Y";
         let label = ["/proc/self/attr/apparmor/current", "/proc/self/attr/current"].map(read);
-        let profile = label.iter().find_map(|label| label.strip_suffix(" (enforce)")).filter(|_| apparmor);
+        let profile = label.iter().find_map(|label| label.strip_suffix(" (enforce)"));
+        // The profile of veilfs itself forbids it nothing.
+        let profile = profile.filter(|&name| apparmor && name != "veilfs");
         let switches = [
             ("/proc/sys/user/max_user_namespaces", "user.max_user_namespaces=15000"),
             ("/proc/sys/kernel/unprivileged_userns_clone", "kernel.unprivileged_userns_clone=1"),
@@ -106,7 +110,7 @@ impl Settings {
             seccomp: read("/proc/self/status").lines().any(|line| line == "Seccomp:\t2"),
             apparmor,
             profile: profile.map(shown),
-            apparmor_restricts: read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1",
+            apparmor_restricts: apparmor::restricts(),
             namespaces_off: switches.into_iter().find(|(file, _)| read(file) == "0").map(|(_, setting)| setting),
             ptrace_off: read("/proc/sys/kernel/yama/ptrace_scope").parse().is_ok_and(|scope: u8| scope >= 3),
         }

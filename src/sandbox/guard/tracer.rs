@@ -93,7 +93,7 @@ impl Guard {
             let _ = kill(agent, Signal::SIGKILL);
             return Err(Error::failure(format!(
                 "{}: ptrace: {cause}; a debugger, a container's seccomp profile or kernel.yama.ptrace_scope \
-                 above 1 prevents it",
+                 = 3 prevents it",
                 failed()
             )));
         }

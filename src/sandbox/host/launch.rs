@@ -13,8 +13,8 @@ use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
-use super::kernel::Kernel;
 use super::layout::{self, Contents, Layout};
+use super::relay::Relays;
 use super::{Places, environment, further, home};
 use crate::backing::{self, Stat};
 use crate::channel::Channel;
@@ -24,6 +24,8 @@ use crate::policy::network::Host;
 use crate::policy::sandbox::{Base, Profile};
 use crate::project::Project;
 use crate::role::Role;
+use crate::sandbox::Kernel;
+use crate::sandbox::connect::Supervisor;
 use crate::sandbox::guard::{self, Rules};
 use crate::sandbox::plan::{END, Order, Plan, Report};
 use crate::secret::Secret;
@@ -61,12 +63,16 @@ pub(super) struct Openings {
 pub(crate) struct Sandbox {
     pub session: Session,
     pub gateway: Option<Gateway>,
+    #[allow(dead_code, reason = "no sandbox has a hook yet")]
+    pub supervisor: Supervisor,
     pub(super) control: UnixListener,
     pub(super) openings: Openings,
     pub(super) private_home: PathBuf,
     init: Channel,
     refusals: Option<JoinHandle<()>>,
     namespaces: NamespaceProcess,
+    /// This is dropped after `namespaces`, since it waits for the command's last output.
+    _relays: Relays,
     /// The session reaches its views through these descriptors, so they must stay open.
     _views: Vec<OwnedFd>,
 }
@@ -93,6 +99,8 @@ impl Sandbox {
         if standard.iter().any(|fd| Stat::of(fd).is_ok_and(|stat| stat.is_dir())) {
             return Err(Error::usage("a standard descriptor is a directory, which would lead out of the sandbox"));
         }
+        let kernel = Kernel::check(&project.policy.sandbox.optional, spec.hosts.is_some())?;
+        let (relays, standard) = Relays::start(standard, &kernel).context(|| "cannot pass on a redirected file")?;
         let (init, mut stage) = Channel::to_stage(&["sandbox-stage"]).context(|| "cannot start the sandbox")?;
         let namespaces = NamespaceProcess(stage.env_clear().spawn().context(|| "cannot start the sandbox")?);
         drop(stage);
@@ -104,9 +112,9 @@ impl Sandbox {
         let task = (role == Role::Task).then(|| spec.home.clone());
         let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
         let order = || {
-            let (plan, openings, private_home) = plan(project, &further, places, spec)?;
+            let (plan, openings, private_home) = plan(project, &further, places, spec, kernel)?;
             let descriptors: Vec<_> =
-                standard.into_iter().chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
+                standard.iter().map(AsFd::as_fd).chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
             init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
             Ok::<_, Error>((openings, private_home))
         };
@@ -126,11 +134,26 @@ impl Sandbox {
             session.serve(fuse, backing::by_descriptor(&view))?;
             views.push(view);
         }
-        let [control] = expect(&init)?;
+        let mut built = receive(&init)?.1.into_iter();
+        let control = built.next().ok_or_else(|| Error::failure("the sandbox answered out of turn"))?;
+        let supervisor = built.next().map(|listener| Supervisor::start(listener, namespaces.0.id(), built.next()));
+        let supervisor = supervisor.transpose()?.unwrap_or_default();
         let gateway = hosts.map(|hosts| Gateway::start(namespaces.0.id(), hosts, session.log().clone())).transpose()?;
         let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));
         let control = control.into();
-        Ok(Self { session, gateway, control, openings, private_home, init, refusals, namespaces, _views: views })
+        Ok(Self {
+            session,
+            gateway,
+            supervisor,
+            _relays: relays,
+            control,
+            openings,
+            private_home,
+            init,
+            refusals,
+            namespaces,
+            _views: views,
+        })
     }
 
     pub fn start(&self) -> Result<()> {
@@ -179,10 +202,15 @@ fn check_project(root: &Path, places: &Places, purpose: &str, fix: &str) -> Resu
     Err(Error::usage(format!("refusing {} as {purpose}: it {what}; {fix}", shown(root))))
 }
 
-fn plan(project: &Project, further: &[Project], places: &Places, spec: Spec) -> Result<(Plan, Openings, PathBuf)> {
+fn plan(
+    project: &Project,
+    further: &[Project],
+    places: &Places,
+    spec: Spec,
+    kernel: Kernel,
+) -> Result<(Plan, Openings, PathBuf)> {
     let Spec { role, profile, hosts, directory, .. } = spec;
     let policy = &project.policy.sandbox;
-    let kernel = Kernel::check(&policy.optional, hosts.is_some())?;
     let (base, profiles, user) = (Base::load()?, policy.profiles(false)?, home::user_name());
     let private_home = home::prepare(project, &spec.home, places, &user)?;
     let layout = Layout::of(Contents {
@@ -204,7 +232,6 @@ fn plan(project: &Project, further: &[Project], places: &Places, spec: Spec) -> 
     variables.extend(spec.variables);
 
     let rules = if role == Role::Task { None } else { Rules::new(project, &profile.commands) };
-    let landlock = kernel.landlock;
     let commands = rules.as_ref().map(Rules::summary);
     let openings = Openings { paths: layout.open.clone(), variables: passed, commands, kernel };
     let plan = Plan {
@@ -213,7 +240,8 @@ fn plan(project: &Project, further: &[Project], places: &Places, spec: Spec) -> 
         environment: variables.into_iter().collect(),
         directory: directory.into(),
         own_network: hosts.is_some(),
-        landlock,
+        kernel,
+        capture: false,
         role,
         rules,
     };

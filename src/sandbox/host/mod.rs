@@ -10,11 +10,11 @@ mod environment;
 mod further;
 mod home;
 mod hooks;
-mod kernel;
 mod launch;
 mod layout;
 mod login;
 mod places;
+mod relay;
 mod run;
 
 pub(crate) use crate::policy::places::Places;

@@ -150,9 +150,7 @@ fn limits(openings: &Openings, name: Option<&Name>, hosts: Option<&[Host]>) -> S
         }
     };
     let commands = openings.commands.as_deref().unwrap_or("any command may run");
-    let sockets = if openings.kernel.sockets_open { "; the host's abstract sockets are open" } else { "" };
-    let landlock = if openings.kernel.landlock { "" } else { "; no Landlock" };
-    format!("private home, environment and processes{whose}; {network}; {commands}{sockets}{landlock}")
+    format!("private home, environment and processes{whose}; {network}; {commands}{}", openings.kernel.summary())
 }
 
 /// Words the line of the summary that lists what is shared from the host, if anything is.

@@ -5,10 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus,
-    Scope,
-};
+use landlock::{ABI, AccessFs, BitFlags, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, CapabilitySets};
@@ -18,8 +15,6 @@ use crate::backing;
 use crate::error::{Context, Result};
 use crate::sandbox::plan::{CONTROL_SOCKET, Plan, What};
 use crate::sandbox::seccomp::{X32, refusing, when};
-
-const NEWEST: ABI = ABI::V9;
 
 /// The system calls that always fail in a sandbox. The kernel's keyrings are shared with the host, io_uring could
 /// create a socket without passing the filter, and Landlock does not see the newer calls that mount.
@@ -42,14 +37,17 @@ const REFUSED: [libc::c_long; 14] = [
 
 /// Confines this process and all that it starts. `standard` are the command's standard descriptors.
 pub(super) fn apply(plan: &Plan, standard: &[OwnedFd]) -> Result<()> {
-    drop_privileges().context(|| "cannot drop privileges")?;
-    if plan.landlock {
+    // Where Yama's ptrace_scope is 2, the guard needs this capability. It holds only in the sandbox's user namespace,
+    // and no program that init starts inherits it.
+    let kept = if plan.rules.is_some() { CapabilitySet::SYS_PTRACE } else { CapabilitySet::empty() };
+    drop_privileges(kept).context(|| "cannot drop privileges")?;
+    if !plan.kernel.rights().is_empty() {
         restrict_paths(plan, standard).context(|| "cannot apply Landlock")?;
     }
     filter_calls().context(|| "cannot apply the seccomp filter (the kernel needs CONFIG_SECCOMP_FILTER)")
 }
 
-fn drop_privileges() -> rustix::io::Result<()> {
+fn drop_privileges(kept: CapabilitySet) -> rustix::io::Result<()> {
     // With an empty bounding set, not even uid 0 regains capabilities when it executes a program.
     for bit in 0..u64::BITS {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
@@ -57,25 +55,26 @@ fn drop_privileges() -> rustix::io::Result<()> {
             result => result?,
         }
     }
-    let none = CapabilitySet::empty();
-    rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    let inheritable = CapabilitySet::empty();
+    rustix::thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable })?;
     rustix::thread::set_no_new_privs(true)
 }
 
 fn restrict_paths(plan: &Plan, standard: &[OwnedFd]) -> Result<(), Box<dyn std::error::Error>> {
-    let all = AccessFs::from_all(NEWEST);
+    let (all, scopes) = (plan.kernel.rights(), plan.kernel.scopes());
     let write = AccessFs::WriteFile | AccessFs::Truncate;
-    let mut rules = Ruleset::default().handle_access(all)?.scope(Scope::from_all(NEWEST))?.create()?;
+    let rules = Ruleset::default().handle_access(all)?;
+    let mut rules = if scopes.is_empty() { rules } else { rules.scope(scopes)? }.create()?;
     let mut allowed: Vec<(&std::path::Path, BitFlags<AccessFs>)> = vec![
-        ("/".as_ref(), AccessFs::from_read(NEWEST)),
+        ("/".as_ref(), AccessFs::from_read(ABI::V1)),
         ("/dev".as_ref(), write | AccessFs::IoctlDev),
         ("/proc".as_ref(), write),
         (CONTROL_SOCKET.as_ref(), AccessFs::ResolveUnix.into()),
     ];
     let writable = plan.mounts.iter().filter(|mount| mount.what.is_writable() && mount.what != What::Unmovable);
     allowed.extend(writable.map(|mount| (mount.at.as_ref(), all)));
-    for (path, access) in allowed {
-        rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, access))?;
+    for (path, access) in allowed.into_iter().filter(|(_, access)| access.intersects(all)) {
+        rules = rules.add_rule(PathBeneath::new(PathFd::new(path)?, access & all))?;
     }
     // Opening /dev/stdout opens the host's file anew. Landlock must allow that, but with no more access than the
     // descriptor already has.
@@ -90,7 +89,7 @@ fn restrict_paths(plan: &Plan, standard: &[OwnedFd]) -> Result<(), Box<dyn std::
         let has_path = rustix::fs::readlink(backing::by_descriptor(fd), [])
             .is_ok_and(|path| path.as_bytes().starts_with(b"/") && !path.as_bytes().starts_with(b"/memfd:"));
         if has_path && kind != FileType::Directory {
-            rules = rules.add_rule(PathBeneath::new(fd.as_fd(), access | AccessFs::IoctlDev))?;
+            rules = rules.add_rule(PathBeneath::new(fd.as_fd(), (access | AccessFs::IoctlDev) & all))?;
         }
     }
     match rules.restrict_self()?.ruleset {

@@ -23,24 +23,41 @@ use super::root::Root;
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::role::Role;
+use crate::sandbox::connect;
 use crate::sandbox::guard::{Guard, report_failed_start};
 use crate::sandbox::plan::{CONTROL_SOCKET, Order, Plan, Report};
 use crate::sys::{process, trace};
 use crate::text::shown;
 
 /// Runs init from start to end. The caller must have blocked every signal.
-pub(super) fn main(plan: Plan, mut descriptors: Vec<OwnedFd>, views: Vec<OwnedFd>, host: &Channel) -> Result<()> {
+pub(super) fn main(
+    plan: Plan,
+    mut descriptors: Vec<OwnedFd>,
+    views: Vec<OwnedFd>,
+    maker: Option<Channel>,
+    host: &Channel,
+) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))
         .and_then(|()| rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable))
         .context(|| "cannot protect the sandbox's first process")?;
     // With a command allow-list, /proc/PID/mem must not let a shell rewrite an allowed program.
     let root = Root::build(&plan.mounts, &views, plan.rules.is_some())?;
     drop(views);
-    let listen = || -> io::Result<()> {
+    let listen = || -> io::Result<_> {
         rustix::process::fchdir(&root.top)?;
-        host.send(&Report::Built, &[UnixListener::bind(format!(".{CONTROL_SOCKET}"))?.as_fd()])
+        UnixListener::bind(format!(".{CONTROL_SOCKET}"))
     };
-    listen().context(|| "cannot create the control socket")?;
+    let control = listen().context(|| "cannot create the control socket")?;
+    // Init keeps the listener open. Otherwise, in the moment after the host's death, the command could install one of
+    // its own and let its calls through.
+    let listener = match (maker.is_some() || plan.capture).then(|| connect::listen(maker.is_some(), plan.capture)) {
+        // The host does without a hook if it has to.
+        Some(Err(_)) if maker.is_none() => None,
+        listener => listener.transpose().context(|| "cannot shut the host's abstract sockets")?,
+    };
+    let built = [Some(control.as_fd()), listener.as_ref().map(AsFd::as_fd), maker.as_ref().map(AsFd::as_fd)];
+    host.send(&Report::Built, &Vec::from_iter(built.into_iter().flatten())).context(|| "cannot reach the host")?;
+    drop((control, maker));
     let Ok((Order::Start, _)) = host.receive() else { return Ok(()) };
     root.enter()?;
     let refusals = plan.rules.as_ref().and_then(|_| descriptors.pop());

@@ -1,7 +1,8 @@
 //! The namespace process, which the host starts as `veilfs sandbox-stage`.
 //!
 //! It creates the sandbox's namespaces, mounts the views and forks init. It then does nothing until the host is done or
-//! has died, and at that point kills init and unmounts the views.
+//! has died, and at that point kills init and unmounts the views. On an older kernel it makes the sandbox's Unix sockets
+//! meanwhile, as [`connect`] describes.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -9,6 +10,7 @@ use std::process::ExitCode;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, UnmountFlags};
 use rustix::process::{Pid, WaitOptions, getgid, getuid};
@@ -17,23 +19,32 @@ use super::{init, root};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::sandbox::plan::{END, Plan, Report, What};
+use crate::sandbox::{Sockets, apparmor, connect};
 use crate::sys::process;
 
-const NAMESPACE_FIX: &str = "veilfs needs unprivileged user namespaces; `veilfs doctor` says how to allow them";
+fn namespace_fix() -> String {
+    match apparmor::restricts() {
+        true => format!("AppArmor lets only programs with a profile do that; run `{}`", apparmor::install_command()),
+        false => "veilfs needs unprivileged user namespaces; `veilfs doctor` says how to allow them".into(),
+    }
+}
 
 pub(crate) fn main() -> Result<ExitCode> {
     SigSet::all().thread_block().context(|| "cannot block signals")?;
     let host = Channel::of_stage().context(|| "cannot reach the host")?;
     // If no plan arrives, the host has failed to make one, and it tells the user why.
     let Ok((plan, descriptors)) = host.receive::<Plan>() else { return Ok(ExitCode::FAILURE) };
+    let makes_sockets = plan.kernel.sockets == Sockets::Supervisor;
+    let (supervisor, maker) =
+        makes_sockets.then(Channel::pair).transpose().context(|| "cannot create a channel")?.unzip();
     let error = match prepare(&plan, &host) {
         Ok((views, own_descriptors, Some(init))) => {
-            drop((host, plan, descriptors));
-            return wait_and_clean_up(init, &views, &own_descriptors);
+            drop((host, plan, descriptors, maker));
+            return wait_and_clean_up(init, &views, &own_descriptors, supervisor);
         }
         Ok((views, own_descriptors, None)) => {
-            drop(own_descriptors);
-            match init::main(plan, descriptors, views, &host) {
+            drop((own_descriptors, supervisor));
+            match init::main(plan, descriptors, views, maker, &host) {
                 Ok(()) => return Ok(ExitCode::SUCCESS),
                 Err(error) => error,
             }
@@ -60,7 +71,7 @@ fn prepare(plan: &Plan, host: &Channel) -> Result<(Vec<OwnedFd>, File, Option<Pi
         views.push(view);
     }
     let own_descriptors = File::open("/proc/self/fd").context(|| "cannot open /proc/self/fd")?;
-    unshare(CloneFlags::CLONE_NEWPID).context(|| format!("cannot create a PID namespace ({NAMESPACE_FIX})"))?;
+    unshare(CloneFlags::CLONE_NEWPID).context(|| format!("cannot create a PID namespace ({})", namespace_fix()))?;
     Ok((views, own_descriptors, process::fork().context(|| "cannot start the sandbox's first process")?))
 }
 
@@ -72,7 +83,7 @@ fn enter_namespaces(own_network: bool) -> Result<()> {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
         process::make_mounts_private()
     };
-    enter().map_err(|cause| Error::failure(format!("cannot create the sandbox: {cause}. {NAMESPACE_FIX}")))?;
+    enter().map_err(|cause| Error::failure(format!("cannot create the sandbox: {cause}. {}", namespace_fix())))?;
     if own_network {
         unshare(CloneFlags::CLONE_NEWNET).context(|| "cannot create the network namespace that [network] needs")?;
     }
@@ -107,10 +118,20 @@ fn mount_view() -> Result<(File, OwnedFd)> {
     Ok((fuse, view))
 }
 
-fn wait_and_clean_up(init: Pid, views: &[OwnedFd], own_descriptors: &File) -> Result<ExitCode> {
+fn wait_and_clean_up(
+    init: Pid,
+    views: &[OwnedFd],
+    own_descriptors: &File,
+    supervisor: Option<Channel>,
+) -> Result<ExitCode> {
     // This process leaves the user's job, so that it survives to clean up if the whole job is killed.
     let _ = rustix::process::setsid();
-    SigSet::from(Signal::SIGPWR).wait().context(|| "cannot wait for the host")?;
+    let end = SigSet::from(Signal::SIGPWR);
+    if let (Some(supervisor), Ok(end)) = (supervisor, SignalFd::new(&end)) {
+        // If this fails, the channel closes, and the sandbox gets no more Unix sockets.
+        let _ = connect::make_sockets(&supervisor, end.as_fd());
+    }
+    end.wait().context(|| "cannot wait for the host")?;
     let _ = rustix::process::kill_process(init, rustix::process::Signal::KILL);
     // A killed host cannot exit while one of its own threads waits for the view. Only a forced unmount frees it.
     if rustix::process::fchdir(own_descriptors).is_ok() {
