@@ -2,6 +2,7 @@
 
 mod audit;
 mod backing;
+mod baseline;
 mod builds;
 mod channel;
 mod cli;

@@ -56,6 +56,7 @@ impl Project {
         if let Ok(inside) = state::resolved(&state::home()?).strip_prefix(&self.root) {
             policy.paths.hide_own(inside, "", "the state directory")?;
         }
+        policy.load_baseline(&self.root, &self.state)?;
         for (flag, layer) in &self.flags {
             // This worked when the flag was given, so only a floor that has closed its key since can refuse it.
             if let Err(error) = policy.apply(layer, Path::new(flag), &self.root, true) {

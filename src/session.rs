@@ -214,7 +214,7 @@ impl Session {
 
     /// What is protected, in one line.
     pub fn summary(&self) -> String {
-        let masking = if self.masker.masks { "secrets masked" } else { "secrets NOT masked" };
+        let masking = if self.masker.masks { "secrets masked if any are found" } else { "secrets NOT masked" };
         let git = if self.shadows.has_any() { ", git shadowed" } else { "" };
         let read_only = if self.options.read_only { ", read-only" } else { "" };
         format!(

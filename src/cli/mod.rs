@@ -4,6 +4,7 @@
 //! The commands whose names end in `-stage` are hidden. veilfs runs them itself, to start its own helper processes.
 
 mod audit;
+mod baseline;
 mod completions;
 mod doctor;
 mod explain;
@@ -52,8 +53,10 @@ enum Cli {
     Audit(audit::Args),
     /// Play an agent that obeys an injected instruction, and report what leaks
     Verify(verify::Args),
-    /// Write a short policy for this project
+    /// Set this project up: propose a policy and a baseline, and trust what you take
     Init(init::Args),
+    /// Accept committed test keys and defaults as no secrets
+    Baseline(baseline::Args),
     /// Let the project's policy loosen protection and run commands
     Trust(trust::Args),
     /// Print where the project's state is, or give it the state that it had before a move
@@ -102,6 +105,7 @@ pub fn main() -> ExitCode {
         Cli::Audit(args) => audit::main(args),
         Cli::Verify(args) => verify::main(args),
         Cli::Init(args) => init::main(args),
+        Cli::Baseline(args) => baseline::main(args),
         Cli::Trust(args) => trust::main(args),
         Cli::State(args) => state::main(args),
         Cli::Doctor(args) => doctor::main(args),

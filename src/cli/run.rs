@@ -37,6 +37,12 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     }
     shared::not_a_view(&args.project.project)?;
     let project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
+    // Every run leaves an audit log, so a project without one has had no run.
+    if !args.quiet && !project.policy.has_project_file() && !project.audit_log.exists() {
+        tracing::info!(
+            "this project has no policy, so env files are empty and test keys are masked; `veilfs init` sets it up"
+        );
+    }
     let dispatcher = Dispatcher::new(&project, args.policy.policy.as_deref(), true);
     let run = Run {
         agent: args.agent.as_deref(),

@@ -1,16 +1,20 @@
-//! `veilfs scan` lists what the view would hide, empty, mask or withhold, without mounting anything.
+//! `veilfs scan` lists what the view would hide, empty, mask or withhold, without mounting anything. In a
+//! sandbox it asks the host, since the files there are masked already.
 
 mod findings;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::shared::{LogFlag, PolicyFlag, open_project, print};
 use crate::error::{Context, Result};
+use crate::explain::ADVICE;
+use crate::explain::report::{Finding, Report, Verdict};
+use crate::sandbox;
 use crate::text::count;
-use findings::{Finding, Report, Verdict};
 
 /// The path column is padded to at most this width. A longer path shifts the rest of its own row, and no other row.
 const MAX_PADDED: usize = 60;
@@ -46,7 +50,7 @@ fn table(findings: &[Finding]) -> String {
 
 fn summary(report: &Report) -> String {
     let mut summary = String::new();
-    let formats: BTreeSet<&str> = report.unopened.iter().map(|file| file.format).collect();
+    let formats: BTreeSet<&str> = report.unopened.iter().map(|file| &*file.format).collect();
     if !formats.is_empty() {
         let (files, formats) = (count(report.unopened.len(), "file"), Vec::from_iter(formats).join(", "));
         let _ = writeln!(summary, "Served, but not looked into in full: {files} ({formats}). `--json` lists them.");
@@ -58,10 +62,12 @@ fn summary(report: &Report) -> String {
             format!(", {files} withheld")
         }
     };
+    // An agent is not told which hidden paths exist.
+    let hidden =
+        if sandbox::is_inside() { String::new() } else { format!("{} hidden, ", report.count(Verdict::Hidden)) };
     format!(
-        "{summary}{} hidden, {} emptied, {} masked{withheld}; scanned {} ({})",
-        report.count(Verdict::Hidden),
-        report.count(Verdict::Emptied) + report.count(Verdict::Keys),
+        "{summary}{hidden}{} emptied, {} masked{withheld}; scanned {} ({})",
+        report.count(Verdict::Emptied) + report.count(Verdict::KeysOnly),
         report.count(Verdict::Masked),
         count(report.files, "file"),
         indicatif::HumanBytes(report.bytes),
@@ -69,17 +75,30 @@ fn summary(report: &Report) -> String {
 }
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
-    let project = open_project(&args.dir, &args.policy, Some(&args.log))?;
-    if !project.policy.redact.enabled {
-        tracing::warn!("redact.enabled is false, so no content is masked");
-    }
-    let report = findings::collect(&project)?;
+    let report = {
+        let project = open_project(&args.dir, &args.policy, Some(&args.log))?;
+        if !project.policy.redact.enabled {
+            tracing::warn!("redact.enabled is false, so no content is masked");
+        }
+        findings::collect(&project)?
+    };
     if args.json {
         print(serde_json::to_string_pretty(&report).context(|| "cannot write JSON")?)?;
     } else if report.findings.is_empty() {
         print(summary(&report))?;
     } else {
         print(format_args!("{}\n{}", table(&report.findings), summary(&report)))?;
+    }
+    if !args.json && !report.advice.is_empty() {
+        print(format_args!(
+            "\nThe real files are intact. Keep each placeholder as it is when you edit a file.\n{ADVICE}"
+        ))?;
+        report.advice.iter().try_for_each(|step| print(format_args!("  - {step}")))?;
+    } else if !args.json
+        && std::io::stderr().is_terminal()
+        && report.count(Verdict::Masked) + report.count(Verdict::Withheld) > 0
+    {
+        tracing::info!("if some of these are committed test data or defaults, `veilfs baseline` lets agents read them");
     }
     let unreadable = report.count(Verdict::Unreadable);
     if unreadable > 0 {

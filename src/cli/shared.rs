@@ -1,6 +1,6 @@
 //! Holds the flags, checks and output functions that several commands share.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error, Result};
@@ -46,6 +46,18 @@ pub(super) fn check_written(result: std::io::Result<()>) -> Result<bool> {
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
         result => result.map(|()| true).context(|| "cannot write to standard output"),
     }
+}
+
+/// Asks the user a question, to which Enter gives the `usual` answer. With no terminal the answer is no.
+pub(super) fn agrees(question: &str, usual: bool) -> Result<bool> {
+    if !std::io::stdin().is_terminal() {
+        return Ok(false);
+    }
+    eprint!("{question} {} ", if usual { "[Y/n]" } else { "[y/N]" });
+    let mut answer = String::new();
+    let len = std::io::stdin().read_line(&mut answer).context(|| "cannot read the answer")?;
+    let answer = answer.trim().to_lowercase();
+    Ok(len > 0 && if answer.is_empty() { usual } else { "yes".starts_with(&answer) })
 }
 
 /// Refuses a command that needs the real project or its state, where a sandbox has neither.

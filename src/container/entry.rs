@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::outcome::{Checked, Withheld};
 use super::package::Package;
-use crate::detect::{Engine, Kind, Span};
+use crate::detect::{self, Engine, Kind, Span};
 use crate::policy::paths::{Cover, Paths};
 use crate::text::{shown, shown_bytes};
 
@@ -100,17 +100,30 @@ impl Entry {
         Withheld::new(rule, cause)
     }
 
-    pub fn check_name(&self, rules: Inspector, is_empty: bool) -> Checked {
+    /// Its name in a copy of the project that has a directory of its own around it.
+    fn below_top(&self) -> PathBuf {
+        self.name.components().skip(1).collect()
+    }
+
+    /// Whether it is a copy of a protected file of which the baseline has accepted all.
+    pub fn is_accepted(&self, rules: Inspector, content: &[u8]) -> bool {
+        let is_accepted = |name: &Path| {
+            rules.paths.verdict(name, false).in_baseline && rules.engine.protected_spans(name, content).is_empty()
+        };
+        is_accepted(&self.name) || is_accepted(&self.below_top())
+    }
+
+    pub fn check_name(&self, rules: Inspector, is_harmless: bool) -> Checked {
         if let Some(span) = rules.engine.scan(&self.path, self.name.as_os_str().as_bytes()).first() {
             return Err(self.withheld(rules, span.rule.clone(), "has a secret in its name"));
         }
         let in_place = rules.paths.verdict(&self.path, false);
-        if is_empty || (in_place.cover == Cover::Visible && in_place.rule.is_some()) {
+        if is_harmless || (in_place.cover == Cover::Visible && in_place.rule.is_some()) {
             return Ok(());
         }
         // A pattern that starts at the project's root must also match in a copy of the project, which may have a
         // directory of its own around it.
-        let below_top: PathBuf = self.name.components().skip(1).collect();
+        let below_top = self.below_top();
         let elsewhere = [&self.name, &below_top].into_iter().map(|name| rules.paths.verdict(name, false));
         match std::iter::once(in_place).chain(elsewhere).find(|verdict| verdict.cover != Cover::Visible) {
             Some(verdict) => Err(self.withheld(rules, shown(verdict.pattern()), "has a protected name")),
@@ -127,7 +140,12 @@ impl Entry {
                     .next()
                     .is_some_and(|field| field.starts_with(b"sha256="))
         };
-        match rules.engine.scan(&self.path, content).iter().find(|span| !is_checksum(span)) {
+        let is_accepted = |span: &Span| {
+            let value = detect::value_of(content, span);
+            *span.rule != *detect::KNOWN_RULE
+                && [&self.name, &self.below_top()].iter().any(|name| rules.engine.accepts(name, value.expose()))
+        };
+        match rules.engine.scan(&self.path, content).iter().find(|span| !is_checksum(span) && !is_accepted(span)) {
             Some(span) => Err(self.withheld(rules, span.rule.clone(), "holds a secret")),
             None => Ok(()),
         }

@@ -26,3 +26,4 @@ pub(crate) use format::{Ends, Format};
 pub(crate) use outcome::{Outcome, Withheld};
 pub(crate) use rawzip::ReaderAt;
 pub(crate) use source::{OnDisk, Source};
+pub(crate) use walk::MAX_ACCEPTED;

@@ -11,11 +11,15 @@ use super::outcome::{Checked, Outcome, Withheld};
 use super::source::Source;
 use super::{archive, sqlite};
 use crate::detect::Span;
+use crate::policy::paths::Paths;
 
 /// How much of an entry is scanned at a time.
 const WINDOW: usize = 4 << 20;
 /// How much of a window is scanned again with the next, so that no secret is cut in two.
 const OVERLAP: usize = 64 << 10;
+
+/// The baseline takes no larger file.
+pub(crate) const MAX_ACCEPTED: u64 = 32 << 20;
 
 impl Inspector<'_> {
     /// Judges the container at `path`. `spans` are what a plain scan of its bytes has found, which covers whatever lies
@@ -28,6 +32,21 @@ impl Inspector<'_> {
         spans: &[Span],
         database: Option<Source>,
     ) -> Outcome {
+        let is_accepted = self.engine.has_baseline_for(path)
+            && source.size <= MAX_ACCEPTED
+            && source.read(0..source.size).is_ok_and(|content| self.engine.accepts(path, &content));
+        if !is_accepted {
+            return self.judge(path, format, source, spans, database);
+        }
+        // Even a container that the baseline has must not hold a known value.
+        let lenient = Inspector { engine: &self.engine.known_values_only(), paths: &Paths::default() };
+        match lenient.judge(path, format, source, &[], database) {
+            Outcome::Withheld(withheld) if withheld.rule.starts_with("container-") => Outcome::Clean,
+            outcome => outcome,
+        }
+    }
+
+    fn judge(self, path: &Path, format: Format, source: Source, spans: &[Span], database: Option<Source>) -> Outcome {
         let inspection =
             Inspection::new(self, source.size, spans, |inspection, entry, content| inspection.judge(entry, content));
         let entry = Entry::outermost(path);
@@ -70,7 +89,11 @@ impl Inspection<'_> {
         let mut bytes = Vec::new();
         let more = self.read_more(&entry, content, WINDOW as u64, &mut bytes)?;
         let entry = &entry.placed(bytes.len());
-        entry.check_name(self.rules, bytes.is_empty())?;
+        let is_accepted = !more && entry.is_accepted(self.rules, &bytes);
+        entry.check_name(self.rules, bytes.is_empty() || is_accepted)?;
+        if is_accepted {
+            return Ok(());
+        }
         let format = if more { Format::by_start(&entry.path, &bytes) } else { Format::of(&entry.path, &bytes) };
         if format.is_some() {
             limits::check_depth(entry.depth + 1)?;

@@ -5,7 +5,7 @@
 //! which checks its settings still starts.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
 use xxhash_rust::xxh3::xxh3_64;
@@ -48,6 +48,7 @@ fn lines(text: &[u8], part: Range<usize>) -> impl Iterator<Item = Range<usize>> 
 /// Collects an env file, and masks it at its end.
 #[derive(Clone)]
 pub(super) struct Reader {
+    path: PathBuf,
     labels: Labels,
     text: Vec<u8>,
     len: usize,
@@ -55,7 +56,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub fn new(path: &Path) -> Self {
-        Self { labels: Labels::new(path), text: Vec::new(), len: 0 }
+        Self { path: path.into(), labels: Labels::new(path), text: Vec::new(), len: 0 }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
@@ -75,6 +76,7 @@ impl Reader {
         let masked_lines = parts.iter().flat_map(|(part, _)| lines(text, part.clone()));
         let mut found = masked_lines.map(|line| Found::new(line, RULE, Form::Weak)).collect();
         engine.search(text, 0..text.len(), Syntax::Config, 0, &mut found);
+        found.retain(|one| !engine.accepts_found(&self.path, text, one));
         let span = |found: Found| {
             let (range, form) = (found.range.clone(), found.form);
             // A weak value's placeholder comes from its name, so that it is the same in each file and each spelling.
@@ -99,7 +101,7 @@ impl Engine {
     pub fn env_placeholder(&self, name: &str, value: &[u8]) -> Vec<u8> {
         let quote = [b"'", b"`"].into_iter().find(|quote| !value.contains_str(quote)).unwrap_or(b"\"");
         let mut entry = [name.as_bytes(), b"=", quote, value, quote, b"\n"].concat();
-        let mut reader = Reader::new(Path::new(".env"));
+        let mut reader = Reader::new(Path::new(""));
         reader.feed(&entry);
         super::apply(&reader.finish(self), &mut entry);
         entry[name.len() + 2..][..value.len()].to_vec()

@@ -142,6 +142,7 @@ impl Engine {
         let mut found = self.search_trusted(text, 0..text.len(), Kind::of(path).0);
         found::merge(&mut found);
         found.retain(|one| Self::is_settings_value(&one.rule, &text[one.range.clone()]));
+        found.retain(|one| !self.is_in_baseline(path, &text[one.range.clone()]));
         found.into_iter().map(|one| Secret::new(&text[one.range])).collect()
     }
 
@@ -152,9 +153,11 @@ impl Engine {
         values
     }
 
-    /// The strong values and the human passwords of a hidden or emptied file.
+    /// The strong values and the human passwords of a hidden or emptied file, and its secrets that the baseline has for
+    /// other paths. What the baseline has for this path is left out.
     pub fn secrets_of(&self, path: &Path, content: &[u8]) -> Vec<Secret> {
-        let content = head(content, MAX_SIZE);
+        let unaccepted = self.without_accepted(path, head(content, MAX_SIZE));
+        let content = unaccepted.as_ref().map_or(head(content, MAX_SIZE), Secret::expose);
         let decoded = Wide::of(content).map(|wide| Secret::new(wide.decoded(content)));
         let text = decoded.as_ref().map_or(content, Secret::expose);
         let text = text.strip_prefix(BOM).unwrap_or(text);
@@ -214,6 +217,7 @@ impl Engine {
 
         let counts = |value: &[u8]| (known::is_strong(value) || Self::is_human_password(value)) && !self.allows(value);
         values.retain(|value| counts(value.expose()));
+        values.extend(self.overruling_values(path, content));
         values.sort_by(|a, b| a.expose().cmp(b.expose()));
         values.dedup();
         values

@@ -11,10 +11,11 @@
 //! - [`known`] finds the known values, in any encoding.
 //!
 //! Lines with colour codes or escapes are searched once more, as [`plain`] decodes them. The user's rules in [`custom`]
-//! run last. [`edges`] keeps each finding clear of the syntax around it, and [`placeholder`] makes the placeholders. A
+//! run last. [`accepted`] takes out what the baseline has, [`edges`] keeps each finding clear of the syntax around it, and [`placeholder`] makes the placeholders. A
 //! value is *strong* if it is too random to guess, and *weak* otherwise. Only a strong value's placeholder depends on the
 //! value.
 
+mod accepted;
 mod assignment;
 mod catalog;
 mod cookies;
@@ -55,6 +56,7 @@ mod wide;
 
 use std::sync::Arc;
 
+pub(crate) use accepted::{Accepted, ValueHash, is_issued, is_unguessable, value_of};
 pub(crate) use custom::{CustomRule, LazyRegex};
 pub(crate) use kind::{Kind, is_env_file};
 pub(crate) use placeholder::{holds_placeholder, placeholders, weak_placeholder};
@@ -117,6 +119,7 @@ struct Rules {
 #[derive(Clone)]
 pub(crate) struct Engine {
     rules: Arc<Rules>,
+    baseline: accepted::Baseline,
     known: Arc<[known::Pattern]>,
     literals: Arc<Literals<Owner>>,
     fingerprint: u64,
@@ -133,7 +136,8 @@ impl Engine {
         let (trusted, untrusted) = custom.iter().cloned().partition(|rule| rule.trusted);
         let (trusted, untrusted) = (CustomRules::new(trusted), CustomRules::new(untrusted));
         let rules = Arc::new(Rules { key, trusted, untrusted, allow: allow.into(), hash: hash.finalize() });
-        Self { rules, known: Arc::new([]), literals: search::BUILT_IN.clone(), fingerprint: 0 }.with_known(&[])
+        let (baseline, literals) = (Default::default(), search::BUILT_IN.clone());
+        Self { rules, baseline, known: Arc::new([]), literals, fingerprint: 0 }.with_known(&[])
     }
 
     /// Returns a copy of this engine that has `values` as its known values. Values that could be guessed are left out.
@@ -142,12 +146,15 @@ impl Engine {
         let mut parts: Vec<_> = parts.filter(|part| known::is_strong(part) && !self.allows(part)).collect();
         parts.sort_unstable();
         parts.dedup();
-        self.with_patterns(parts.into_iter().flat_map(|part| known::patterns(part, true)).collect())
+        let mut engine = self.clone();
+        engine.baseline.overrule(values);
+        engine.with_patterns(parts.into_iter().flat_map(|part| known::patterns(part, true)).collect())
     }
 
     fn with_patterns(&self, patterns: Vec<known::Pattern>) -> Self {
         let mut literals = search::BUILT_IN.clone();
         let mut hash = blake3::Hasher::new_keyed(self.rules.hash.as_bytes());
+        hash.update(&self.baseline.fingerprint());
         for (index, pattern) in patterns.iter().enumerate() {
             hash.update(&pattern.bytes().len().to_le_bytes()).update(pattern.bytes());
             for offset in pattern.anchors() {
@@ -155,10 +162,16 @@ impl Engine {
             }
         }
         let fingerprint = xxhash_rust::xxh3::xxh3_64(hash.finalize().as_bytes());
-        Self { rules: self.rules.clone(), known: patterns.into(), literals, fingerprint }
+        Self {
+            rules: self.rules.clone(),
+            baseline: self.baseline.clone(),
+            known: patterns.into(),
+            literals,
+            fingerprint,
+        }
     }
 
-    /// Returns a number that is the same in every run, unless the rules, the key or the known values differ.
+    /// Returns a number that is the same in every run, unless the rules, the baseline, the key or the known values differ.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }

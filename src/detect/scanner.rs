@@ -4,7 +4,7 @@
 //! both sides, and the block with its margins is called a *window*. So the result does not depend on the chunks in
 //! which the file arrives.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::found::{Form, Found};
@@ -21,6 +21,7 @@ const MARGIN: usize = 64 << 10;
 /// One reading of a file, block by block. Positions are relative to the window, which starts at `base`.
 #[derive(Clone, Default)]
 struct Pass {
+    path: PathBuf,
     syntax: Syntax,
     layout: Layout,
     tables: Tables,
@@ -44,6 +45,7 @@ impl Pass {
         let Kind(syntax, layout) = Kind::of(path);
         let syntax = if layout == Layout::Settings { Syntax::Settings } else { syntax };
         Self {
+            path: path.into(),
             syntax,
             layout,
             tables: Tables::new(layout == Layout::Table),
@@ -84,7 +86,7 @@ impl Pass {
             if found.range.start < self.masked {
                 (found.range.start, found.form) = (self.masked, Form::Weak);
             }
-            if found.range.len() >= 4 {
+            if found.range.len() >= 4 && !engine.accepts_found(&self.path, text, &found) {
                 let end = found.range.end;
                 let span = self.labels.span(engine, text, self.masked, found);
                 self.spans.push(Span { start: self.base + span.start, ..span });

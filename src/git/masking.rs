@@ -48,11 +48,17 @@ impl Masking {
     }
 
     /// Whether the shadow's trees may have `path`, because it is neither hidden, emptied, withheld, an object of a
-    /// repository that was committed, nor unsafe to check out.
+    /// repository that was committed, nor unsafe to check out. An emptied file that the baseline has is shown.
     pub fn shows(&self, path: &TreePath) -> bool {
         let verdict = self.verdict(path, false);
         let is_allowed = verdict.rule.is_some() || !is_object_file(path.as_path());
-        path.is_safe() && verdict.cover == Cover::Visible && is_allowed && !self.withheld.read().contains(path)
+        let is_shown = verdict.cover == Cover::Visible || verdict.in_baseline;
+        path.is_safe() && is_shown && is_allowed && !self.withheld.read().contains(path)
+    }
+
+    /// Whether the shadow may have `path`, and the agent's changes to it reach the real file.
+    pub fn is_ordinary(&self, path: &TreePath) -> bool {
+        self.shows(path) && !self.verdict(path, false).in_baseline
     }
 
     /// Whether `real` is an archive or database that the view would refuse to open at `path`.
@@ -91,7 +97,15 @@ impl Masking {
             // What the agent wrote stays as it was written, even a fake token, until a new rule masks more of it.
             Some(written) => {
                 let own = if written.shadow == id { real.to_vec() } else { self.recall(written.shadow)? };
-                Some(if self.masked_id(path, real) == written.masked { own } else { self.remask(path, own) })
+                let mut own = if self.masked_id(path, real) == written.masked { own } else { self.remask(path, own) };
+                // It may have a placeholder for a value that the user has accepted since.
+                for span in self.masker.known.engine().accepted_spans(&self.in_project(path), real) {
+                    let place = span.start as usize..span.end() as usize;
+                    own.get_mut(place.clone())
+                        .into_iter()
+                        .for_each(|shown| shown.copy_from_slice(&real[place.clone()]));
+                }
+                Some(own)
             }
         };
         Ok(shown.filter(|shown| shown != real))

@@ -38,6 +38,7 @@
 //! 4. The locks of the masker and of the view come last, inside calls to the masker and to [`OnChange`]. A request of
 //!    the view never waits for git, because it takes only the registry's mutex, which no step holds.
 
+mod committed;
 mod exchange;
 mod export;
 mod format;
@@ -68,6 +69,7 @@ use registry::{Registry, Standing};
 use state::RecordDir;
 use worker::{Admitter, Worker};
 
+pub(crate) use committed::Committed;
 pub(crate) use pending::{check_listed, held, leftovers, note_listed, settle};
 pub(crate) use repo::OnChange;
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::Protected;
 use crate::backing;
-use crate::detect::Engine;
+use crate::detect::{Accepted, Engine};
 use crate::error::Result;
 use crate::policy::source::top_above;
 use crate::project::Project;
@@ -35,7 +35,16 @@ impl Around {
         let Some(top) = top_above(&project.root) else { return Ok(None) };
         let prefix = project.root.strip_prefix(top).unwrap_or(top).to_owned();
         let (top, dirs) = (Project::open(top, None, None)?, prefix.ancestors().skip(1).map(Path::to_owned).collect());
-        Ok(Some(Self { protected: Protected::new(&top, rules.clone(), None)?, top, prefix, dirs: Mutex::new(dirs) }))
+        // The baseline goes by path, and here the paths start from the top.
+        let mut accepted = Accepted::clone(&top.policy.redact.baseline);
+        accepted
+            .extend(project.policy.redact.baseline.iter().map(|(path, values)| (prefix.join(path), values.clone())));
+        Ok(Some(Self {
+            protected: Protected::new(&top, rules.with_baseline(accepted.into()), None)?,
+            top,
+            prefix,
+            dirs: Mutex::new(dirs),
+        }))
     }
 
     /// Walks the rest of the repository, and returns its values with those that its tasks have been given.

@@ -30,6 +30,9 @@ impl Masker {
     /// The masked spans of `real` as the content of `path`. If it is withheld, or if the store cannot be read, all of it is
     /// one masked span.
     pub fn spans(&self, path: &Path, real: &[u8]) -> Vec<Span> {
+        if self.is_protected_in_baseline(path) {
+            return self.known.engine().protected_spans(path, real);
+        }
         if !self.is_scanned(path) {
             return Vec::new();
         }
@@ -48,11 +51,15 @@ impl Masker {
 
     /// Why `real` is withheld as the content of `path`, if it is.
     pub fn withheld(&self, path: &Path, real: &[u8]) -> Option<Withheld> {
-        match self.is_scanned(path).then(|| self.inspect(path, real))? {
+        match (self.is_scanned(path) && !self.is_protected_in_baseline(path)).then(|| self.inspect(path, real))? {
             Ok(Some((_, Outcome::Withheld(withheld)))) => Some(withheld),
             Ok(_) => None,
             Err(fault) => Some(Withheld::new("store-unreadable", format!("it cannot be inspected: {fault}"))),
         }
+    }
+
+    fn is_protected_in_baseline(&self, path: &Path) -> bool {
+        self.protected.verdict(path, false).in_baseline
     }
 
     fn is_scanned(&self, path: &Path) -> bool {
@@ -88,11 +95,9 @@ impl Masker {
         })
     }
 
-    /// An env file with only its names and harmless values left.
-    pub fn render_keys(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
-        let mut scanner = self.known.engine().env_scanner(path);
-        scanner.feed(&content);
-        detect::apply(&scanner.finish(), &mut content);
+    /// What an emptied file starts as, if keys mode or the baseline shows any of its `content`.
+    pub fn render_protected(&self, path: &Path, mut content: Vec<u8>) -> Vec<u8> {
+        detect::apply(&self.known.engine().protected_spans(path, &content), &mut content);
         content
     }
 
@@ -102,9 +107,13 @@ impl Masker {
         self.add_to_history(path, self.values_of(path, real, &self.restorable_spans(path, real)));
     }
 
-    /// Nothing in a container is ever restored.
+    /// Nothing in a container or a protected file is ever restored.
     fn restorable_spans(&self, path: &Path, real: &[u8]) -> Vec<Span> {
-        if Format::of(path, real).is_some() { Vec::new() } else { self.spans(path, real) }
+        if Format::of(path, real).is_some() || self.is_protected_in_baseline(path) {
+            Vec::new()
+        } else {
+            self.spans(path, real)
+        }
     }
 
     /// The values behind `spans`. A weak one comes with each placeholder that it has ever had at `path`, since the

@@ -91,6 +91,7 @@ impl Masker {
         Searches {
             scanners: names.iter().map(|name| engine.scanner(name.as_ref())).collect(),
             passwords: passwords.map(|(passwords, name)| PasswordSearch::new(passwords, name.as_ref())),
+            baseline: names.iter().all(|name| engine.has_baseline_for(name.as_ref())).then(|| engine.clone()),
         }
     }
 

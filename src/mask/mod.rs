@@ -48,12 +48,21 @@ pub(crate) use content::Restored;
 pub(crate) use file::FileMask;
 pub(crate) use masker::Masker;
 pub(crate) use open_file::{OpenFile, QUICK};
+pub(crate) use passwords::PasswordCopies;
 pub(crate) use protected::{Protected, is_git_path};
 pub(crate) use stores::is_object_file;
 pub(crate) use writable::Writable;
 
+/// A larger protected file is emptied, whatever keys mode and the baseline say.
+pub(crate) const MAX_SHOWN: u64 = 1 << 20;
+
 /// The policy's engine, with the project's known values. It creates no state.
 pub(crate) fn engine_for(project: &Project) -> Result<Engine> {
+    Ok(searches_for(project)?.0)
+}
+
+/// As [`engine_for`], with the search for the project's known passwords.
+pub(crate) fn searches_for(project: &Project) -> Result<(Engine, PasswordCopies)> {
     let store = Store::exists(&project.state).then(|| Store::open(&project.state)).transpose()?.map(Arc::new);
     let key = match &store {
         Some(store) => store.key(),
@@ -65,7 +74,7 @@ pub(crate) fn engine_for(project: &Project) -> Result<Engine> {
         Protected::new(project, engine.clone(), store.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
     values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
     values.extend(around::Around::of(project, &engine)?.iter().flat_map(around::Around::survey));
-    Ok(engine.with_known(&values))
+    Ok((engine.with_known(&values), PasswordCopies::of(&values)))
 }
 
 /// The hidden and emptied paths, those reached through links included.

@@ -12,7 +12,7 @@ use super::passwords::{self, GUESSED, PasswordSearch};
 use super::restorable::{self, Finder, Occurrence, Restorable, SHORTEST};
 use super::spans::filler;
 use crate::backing::Io;
-use crate::detect::{self, Scanner, Span};
+use crate::detect::{self, Engine, Scanner, Span};
 use crate::fault::Answer;
 use crate::store::{OccurrenceHash, Record, Store, Value, ValueId};
 
@@ -41,6 +41,8 @@ struct Stored {
 pub(super) struct Searches {
     pub scanners: Vec<Scanner>,
     pub passwords: Option<PasswordSearch>,
+    /// The engine, if its baseline has values for the content's path.
+    pub baseline: Option<Engine>,
 }
 
 pub(super) struct Pass<'a> {
@@ -113,7 +115,7 @@ impl<'a> Pass<'a> {
     /// What the rules have found, with the placeholders that the detector proposes.
     pub fn findings(&mut self) -> Scanned {
         let (digest, blocks) = (self.digest(), std::mem::take(&mut self.blocks));
-        let Searches { scanners, passwords } = std::mem::take(&mut self.searches);
+        let Searches { scanners, passwords, .. } = std::mem::take(&mut self.searches);
         let mut spans: Vec<Span> = scanners.into_iter().flat_map(Scanner::finish).collect();
         spans.sort_by_key(|span| span.start);
         let may_be_guess = self.stored.as_ref().is_some_and(|stored| stored.record.own.contains(&GUESSED));
@@ -128,6 +130,7 @@ impl<'a> Pass<'a> {
 
     /// The masked spans of the content at `path`.
     pub fn finish(mut self, path: &Path, content: Content) -> Answer<Scanned> {
+        let baseline = self.searches.baseline.take();
         let Scanned { spans: found, blocks, digest, passwords } = self.findings();
         let mut spans: Vec<(Span, Source)> = found.into_iter().map(|span| (span, Source::Rules)).collect();
         let restorable = self.stored.as_ref().map(|stored| stored.finder.restorable.clone());
@@ -135,6 +138,14 @@ impl<'a> Pass<'a> {
         let stored_ids = self.stored.iter().flat_map(|stored| stored.record.restorable.iter().copied()).collect();
         if let Some(stored) = self.stored {
             stored.apply(self.store, &stored_ids, &mut spans, digest, self.length);
+        }
+        if let Some((engine, restorable)) = baseline.zip(restorable.as_ref()) {
+            // The store goes on masking a value that it took in before the user accepted it. One that the agent has brought
+            // from another file is not shown, since that would tell that the two are equal.
+            let is_accepted = |value: &Arc<Value>| value.origin == path && engine.accepts(path, value.secret.expose());
+            spans.retain(|(span, source)| {
+                *source != Source::Named || !restorable.by_placeholder(&span.placeholder).is_some_and(is_accepted)
+            });
         }
         match content {
             Content::InMemory => too_old = 0,

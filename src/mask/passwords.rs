@@ -11,7 +11,7 @@ use aho_corasick::AhoCorasick;
 
 use super::spans::overlapping;
 use crate::backing::Stat;
-use crate::detect::{self, Kind, Span};
+use crate::detect::{self, Engine, Kind, Span};
 use crate::secret::Secret;
 use crate::store::Store;
 
@@ -45,9 +45,24 @@ impl Passwords {
     }
 }
 
+/// Finds the copies for a report. No placeholder is shown, so it needs no store.
+pub(crate) struct PasswordCopies(Option<Arc<Passwords>>);
+
+impl PasswordCopies {
+    pub(super) fn of(known: &[Secret]) -> Self {
+        let values: Vec<&[u8]> = known.iter().map(Secret::expose).filter(|it| Engine::is_human_password(it)).collect();
+        let search = AhoCorasick::new(&values).ok().filter(|_| !values.is_empty());
+        Self(search.map(|search| Arc::new(Passwords { search, hashes: vec![0; values.len()] })))
+    }
+
+    pub fn search(&self, path: &Path) -> Option<PasswordSearch> {
+        Some(PasswordSearch::new(self.0.clone()?, path)).filter(|search| !search.is_installed)
+    }
+}
+
 /// The search in one file, a chunk at a time.
 #[derive(Clone)]
-pub(super) struct PasswordSearch {
+pub(crate) struct PasswordSearch {
     passwords: Arc<Passwords>,
     /// The end of what has been fed, and its offset.
     tail: Vec<u8>,
@@ -60,7 +75,7 @@ pub(super) struct PasswordSearch {
 }
 
 impl PasswordSearch {
-    pub fn new(passwords: Arc<Passwords>, path: &Path) -> Self {
+    pub(super) fn new(passwords: Arc<Passwords>, path: &Path) -> Self {
         let is_installed = Kind::of(path).is_installed();
         Self { passwords, tail: Vec::new(), offset: 0, searched: 0, found: Vec::new(), is_installed }
     }
@@ -85,6 +100,12 @@ impl PasswordSearch {
         self.searched = (self.offset + text.len() as u64).saturating_sub(1);
         let dropped = text.len().saturating_sub(self.passwords.search.max_pattern_len() + 2);
         (self.offset, self.tail) = (self.offset + dropped as u64, text[dropped..].to_vec());
+    }
+
+    /// Adds the copies that lie outside the sorted `spans`.
+    pub fn add_to(self, spans: &mut Vec<Span>) {
+        spans.extend(outside_of(spans, self.finish()));
+        spans.sort_by_key(|span| span.start);
     }
 
     /// Every copy in the file, sorted.

@@ -318,7 +318,7 @@ impl Protected {
 fn tighten(verdict: &mut Verdict, other: &Verdict) -> bool {
     let covers = other.cover > verdict.cover;
     if covers {
-        (verdict.cover, verdict.rule) = (other.cover, other.rule.clone());
+        (verdict.cover, verdict.rule, verdict.in_baseline) = (other.cover, other.rule.clone(), false);
     }
     let freezes = verdict.read_only.is_none() && other.read_only.is_some();
     if freezes {

@@ -149,6 +149,7 @@ impl Sources {
         let of_file = |(path, record): (&PathBuf, &Arc<Record>)| {
             let values = contents.resolve(&record.restorable).into_iter();
             let values = values.filter(|value| Engine::is_settings_value(&value.rule, value.secret.expose()));
+            let values = values.filter(|value| !self.rules().is_in_baseline(path, value.secret.expose()));
             self.admitted(path, values.map(|value| value.secret.clone()).collect())
         };
         paths.flat_map(of_file).collect()

@@ -8,6 +8,7 @@
 //! has approved it with `veilfs trust`.
 
 mod alerts;
+pub(crate) mod baseline;
 pub(crate) mod commands;
 mod encrypted;
 pub(crate) mod floor;

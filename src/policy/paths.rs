@@ -16,6 +16,7 @@ use toml::Spanned;
 
 use super::Origin;
 use super::unmatched::Unmatched;
+use crate::detect::Accepted;
 use crate::error::{Context, Result};
 use crate::text::shown;
 
@@ -67,6 +68,8 @@ pub(crate) struct Verdict {
     pub unscanned: Option<Arc<Rule>>,
     /// For a directory, the rule that asks for it to be private. [`crate::builds`] decides whether it is.
     pub private: Option<Arc<Rule>>,
+    /// Whether this emptied file starts with its content, as far as the baseline has accepted that. Git has it too.
+    pub in_baseline: bool,
 }
 
 impl Verdict {
@@ -152,6 +155,8 @@ pub(crate) struct Paths {
     floor: Option<Box<Paths>>,
     /// Files that are scanned although `unscanned` matches them.
     scanned: Vec<PathBuf>,
+    /// The files for which the baseline has values.
+    pub(super) baseline: Arc<Accepted>,
     dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
     unmatched: Arc<Unmatched>,
 }
@@ -271,6 +276,7 @@ impl Paths {
         let lists: Vec<_> = counted.map(|(kind, list)| (*kind as u8, &list.patterns)).collect();
         let prefixes = self.lists.iter().map(|(_, list)| list.prefix.to_string_lossy());
         let floor = self.floor.iter().map(|floor| floor.fingerprint().to_string().into());
+        let floor = floor.chain(self.baseline.keys().map(|path| path.to_string_lossy()));
         xxhash_rust::xxh3::xxh3_64(format!("{lists:?}{}", String::from_iter(prefixes.chain(floor))).as_bytes())
     }
 
@@ -278,6 +284,13 @@ impl Paths {
     pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
         let mut verdict = self.judge(&self.matches(path, is_dir), is_dir);
         verdict.unscanned.take_if(|_| self.scanned.iter().any(|file| file == path));
+        if verdict.cover != Cover::Visible
+            && !is_dir
+            && self.baseline.contains_key(path)
+            && self.baseline_may_show(path)
+        {
+            (verdict.cover, verdict.in_baseline) = (Cover::Emptied, true);
+        }
         if let Some(floor) = self.floor.as_ref().map(|floor| floor.verdict(path, is_dir)) {
             if floor.cover != Cover::Visible && floor.cover >= verdict.cover {
                 (verdict.cover, verdict.rule) = (floor.cover, floor.rule);
@@ -286,6 +299,16 @@ impl Paths {
                 (floor.read_only.or(verdict.read_only), floor.private.or(verdict.private));
         }
         verdict
+    }
+
+    /// Whether only the built-in rules protect the file at `path`, and its directory is visible.
+    pub fn baseline_may_show(&self, path: &Path) -> bool {
+        let matches = self.matches(path, false);
+        let mut covering =
+            self.lists.iter().zip(&*matches).filter(|((kind, _), _)| matches!(kind, Kind::Hide | Kind::Empty));
+        covering.all(|(_, rule)| rule.as_ref().is_none_or(|rule| rule.is_built_in()))
+            && path.parent().is_some_and(|dir| self.verdict(dir, true).cover != Cover::Hidden)
+            && !self.is_covered_by_floor(path, false)
     }
 
     fn judge(&self, matches: &Matches, is_dir: bool) -> Verdict {

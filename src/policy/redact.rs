@@ -1,12 +1,13 @@
 //! The policy's `[redact]` section, which says what is masked. The detection engine is built from it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Origin, parse};
-use crate::detect::{CustomRule, Engine, KNOWN_RULE, LazyRegex, gitleaks};
+use crate::detect::{Accepted, CustomRule, Engine, KNOWN_RULE, LazyRegex, gitleaks};
 use crate::error::Result;
 use crate::state;
 use crate::text::shown;
@@ -47,11 +48,13 @@ pub(crate) struct Redact {
     rules: Vec<CustomRule>,
     allow: Vec<LazyRegex>,
     files: Vec<PathBuf>,
+    pub baseline: Arc<Accepted>,
 }
 
 impl Default for Redact {
     fn default() -> Self {
-        Self { enabled: true, env_keys: false, rules: Vec::new(), allow: Vec::new(), files: Vec::new() }
+        let (rules, allow, files, baseline) = Default::default();
+        Self { enabled: true, env_keys: false, rules, allow, files, baseline }
     }
 }
 
@@ -150,7 +153,7 @@ impl Redact {
 
     /// An engine with every rule of the policy. `key` keys the hash in strong placeholders.
     pub fn engine(&self, key: [u8; 32]) -> Result<Engine> {
-        Ok(Engine::new(key, &self.rules, &self.allow))
+        Ok(Engine::new(key, &self.rules, &self.allow).with_baseline(self.baseline.clone()))
     }
 
     /// Other files that these settings were read from. The view makes them read-only.

@@ -41,7 +41,7 @@ const PARTS: [(&str, &str); 3] = [
 ];
 
 /// What the user has approved. It holds only for the very directory in which it was approved.
-const APPROVALS: [&str; 2] = ["trust", "pins"];
+const APPROVALS: [&str; 3] = ["trust", "pins", "baseline"];
 
 /// One project's state directory. Naming it creates nothing.
 #[derive(Clone)]

@@ -93,7 +93,8 @@ pub(super) struct Survey {
 impl Survey {
     pub fn of(project: &Project, home: &Path) -> Result<Self> {
         let defaults = Policy::defaults()?;
-        let mut survey = Self { engine: defaults.redact.engine([0; 32])?, needles: Vec::new(), cut: false };
+        let engine = defaults.redact.engine([0; 32])?.with_baseline(project.policy.redact.baseline.clone());
+        let mut survey = Self { engine, needles: Vec::new(), cut: false };
         survey.add_project(project, &defaults)?;
         survey.add_repository(project)?;
         for name in HOME_FILES {
@@ -144,7 +145,7 @@ impl Survey {
                     self.add(&source, value.expose(), only_in);
                 }
             }
-            if cover == Cover::Hidden && self.needles.len() == before && !content.is_empty() {
+            if cover == Cover::Hidden && !own.in_baseline && self.needles.len() == before && !content.is_empty() {
                 self.add(&source, &content[..content.len().min(HEAD)], Some(&file));
             }
         }

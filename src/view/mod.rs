@@ -52,7 +52,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::audit::Log;
 use crate::backing::Tree;
@@ -110,6 +110,8 @@ pub(crate) struct View {
     handles: Mutex<FxHashMap<HandleId, Arc<files::Handle>>>,
     next_handle: AtomicU64,
     listings: listing::Listings,
+    /// The emptied files in the baseline that the agent has removed, and has not written again.
+    set_aside: Mutex<FxHashSet<PathBuf>>,
     locks: locks::Locks,
     outside: Outside,
     written: written::Written,
@@ -133,6 +135,7 @@ impl View {
             options,
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             claims: claims::Claims::default(),
+            set_aside: Mutex::default(),
             relinking: Mutex::default(),
             handles: Mutex::default(),
             next_handle: AtomicU64::new(1),

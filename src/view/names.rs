@@ -255,7 +255,11 @@ impl View {
 
     /// The visible entry at `path`, for an operation that removes or moves it.
     pub(super) fn existing(&self, request: Request, path: &Path) -> Answer<(Entry, Writable)> {
-        match self.resolve(path)? {
+        self.removable(request, path, self.resolve(path)?)
+    }
+
+    fn removable(&self, request: Request, path: &Path, resolved: Resolved) -> Answer<(Entry, Writable)> {
+        match resolved {
             Resolved::Absent => Err(Fault::new(Errno::NOENT, "nothing is there")),
             Resolved::Hidden(rule) => Err(request.hide(path, &rule)),
             Resolved::Entry(entry) => {
@@ -310,10 +314,20 @@ impl View {
         let mut mask = content.lock(caller.wait)?;
         let claim = self.claim_name(caller.wait, parent, name)?;
         let [path] = &claim.paths;
-        let (entry, allowed) = self.existing(request, path)?;
+        let (entry, allowed) = match self.resolve(path)? {
+            Resolved::Entry(entry) if entry.verdict.in_baseline => {
+                let allowed = request.may_change(path, entry.layer, &entry.verdict, Errno::PERM)?;
+                (entry, allowed)
+            }
+            resolved => self.removable(request, path, resolved)?,
+        };
         self.save_values(request, path, &entry, &mut mask)?;
         self.keep_remains(parent, name, path, &entry, false);
-        self.remove_file(&allowed, entry.layer)?;
+        if entry.verdict.in_baseline {
+            self.set_aside(&allowed, &entry)?
+        } else {
+            self.remove_file(&allowed, entry.layer)?
+        }
         let id = self.nodes.lock().unlink(parent, name);
         // Losing a name changes the file's ctime. If the file lives on, what the agent wrote in it is still its own.
         if (entry.stat.nlink > 1 || Arc::strong_count(&content) > 2)

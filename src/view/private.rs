@@ -7,10 +7,7 @@ use rustix::fs::{self, AtFlags, RenameFlags, Timespec, Timestamps};
 use super::View;
 use super::resolve::Entry;
 use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
-use crate::mask::Writable;
-
-/// A larger env file is emptied even with `env_files = "keys"`.
-const KEYS_LIMIT: u64 = 1 << 20;
+use crate::mask::{MAX_SHOWN, Writable};
 
 /// The overlay's note of what the copy at `path` started as, if it did not start empty.
 pub(crate) fn base_of(path: &Path) -> PathBuf {
@@ -37,16 +34,16 @@ pub(super) fn touch_parent(project: &Tree, path: &Path) {
 }
 
 impl View {
-    pub(super) fn shows_keys(&self, path: &Path, real: &Stat) -> bool {
-        real.is_file() && real.size <= KEYS_LIMIT && self.masker.policy().shows_keys(path)
+    pub(super) fn shows_content(&self, path: &Path, real: &Stat) -> bool {
+        real.is_file() && real.size <= MAX_SHOWN && self.masker.policy().shows_content(path)
     }
 
     /// What an emptied file holds until the agent changes it.
     pub(super) fn initial_content(&self, path: &Path) -> Io<Vec<u8>> {
         let tree = self.masker.tree();
         match present(tree.stat(path))? {
-            Some(real) if self.shows_keys(path, &real) => {
-                Ok(self.masker.render_keys(path, tree.read(path, KEYS_LIMIT)?))
+            Some(real) if self.shows_content(path, &real) => {
+                Ok(self.masker.render_protected(path, tree.read(path, MAX_SHOWN)?))
             }
             _ => Ok(Vec::new()),
         }
@@ -66,6 +63,17 @@ impl View {
             Ok(()) | Err(Errno::EXIST) => Ok(()),
             Err(other) => Err(other),
         }
+    }
+
+    /// Takes an emptied file out of this session's view. The real file stays. Git must be able to do this to the files
+    /// that it tracks, since it removes a file before it writes another version.
+    pub(super) fn set_aside(&self, allowed: &Writable, entry: &Entry) -> Io<()> {
+        self.set_aside.lock().insert(allowed.path().into());
+        if entry.has_copy {
+            let (dir, name) = self.overlay.parent(allowed.path())?;
+            fs::unlinkat(&dir, name, AtFlags::empty())?;
+        }
+        self.keep_base(allowed.path()).map(drop)
     }
 
     /// Notes what the agent was shown of `path`, so that `review` can tell its edits from placeholders. Returns it.

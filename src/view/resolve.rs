@@ -96,6 +96,10 @@ impl View {
             (Cover::Visible, None) => Resolved::Absent,
             (Cover::Emptied, _) => {
                 let copy = present(self.overlay.stat(path))?.filter(Stat::is_file);
+                if copy.is_some() {
+                    self.set_aside.lock().remove(path);
+                }
+                let real = real.filter(|_| !self.set_aside.lock().contains(path));
                 let Some(stat) = copy.or_else(|| real.map(|real| self.as_emptied(path, real))) else {
                     return Ok(Resolved::Absent);
                 };
@@ -112,7 +116,7 @@ impl View {
 
     /// The attributes of an emptied file that has no private copy. A link or a pipe shows as a plain file too.
     fn as_emptied(&self, path: &Path, real: Stat) -> Stat {
-        let size = if self.shows_keys(path, &real) { real.size } else { 0 };
+        let size = if self.shows_content(path, &real) { real.size } else { 0 };
         let permissions = if real.kind() == FileType::Symlink { 0o600 } else { real.permissions() };
         Stat { mode: libc::S_IFREG | permissions, nlink: 1, rdev: 0, size, blocks: size.div_ceil(512), ..real }
     }

@@ -82,3 +82,30 @@ fn copies_of_env_files_are_emptied_and_templates_are_not() {
         others.iter().for_each(|name| assert_eq!(verdict(name), None, "{name}"));
     });
 }
+
+#[test]
+fn a_copy_of_a_known_password_is_listed() {
+    isolated(|shop| {
+        shop.write(".env", "DB_PASSWORD=Summer2026!\n");
+        shop.write("health.sh", "#!/bin/sh\ncheck shop Summer2026!\n");
+        let report: Value = serde_json::from_str(&shop.veilfs(&["scan", "--json"]).ok()).unwrap();
+        assert_eq!(
+            report["findings"][3],
+            json!({"path": "health.sh", "line": 2, "verdict": "masked", "rule": "known-password"})
+        );
+    });
+}
+
+#[test]
+fn explain_names_the_masked_keys_and_the_next_step() {
+    isolated(|shop| {
+        shop.outside("rm veilfs.toml").ok();
+        let explain = |path| shop.veilfs(&["run", "-q", "--", "veilfs", "explain", path]).ok();
+        assert!(explain(".env").contains("in an env file: run `veilfs init`"));
+        assert!(explain("app.yml").contains("run `veilfs baseline`") && !explain("README.md").contains("the user"));
+        shop.write("Makefile", "test:\n\ttrue\n");
+        shop.outside("veilfs init --all").ok();
+        let explained = explain(".env");
+        assert!(explained.contains("placeholders for STRIPE_KEY.") && explained.contains("runs: test"), "{explained}");
+    });
+}

@@ -149,3 +149,25 @@ pub(super) fn collect(root: &Path) -> Result<Vec<Offer>> {
     }
     Ok(offers)
 }
+
+/// The lines that say what would become of each pattern.
+pub(super) fn preview(offers: &[Offer]) -> Vec<String> {
+    let width = offers.iter().map(|offer| shown(&offer.pattern).chars().count()).max().unwrap_or(0);
+    let mut lines = Vec::new();
+    for group in offers.chunk_by(|a, b| a.source == b.source) {
+        lines.push(format!("{}:", group[0].source));
+        for offer in group {
+            let effect = match &offer.standing {
+                Standing::Exception => "an exception".to_owned(),
+                Standing::Hides(paths) => match &paths[..] {
+                    [] => "matches nothing yet".to_owned(),
+                    [path] => format!("hides {}", shown(path)),
+                    [first, rest @ ..] => format!("hides {} and {} more", shown(first), rest.len()),
+                },
+                Standing::LeftOut(reason) => format!("left out: {reason}"),
+            };
+            lines.push(format!("  {:width$}  {effect}", shown(&offer.pattern)));
+        }
+    }
+    lines
+}

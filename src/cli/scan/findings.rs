@@ -1,8 +1,7 @@
 //! Goes through a project as the view would, and lists what it would not show.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,90 +10,22 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use rustix::fs::{FileType, OFlags};
-use serde::Serialize;
 
 use crate::backing::{self, Tree};
 use crate::container::{self, Ends, Format, Inspector, OnDisk, Outcome, Withheld};
 use crate::detect::{self, Engine, Span};
 use crate::error::{Context, Result};
-use crate::mask;
-use crate::policy::paths::Cover;
+use crate::explain::report::{Finding, Report, Unopened, Verdict, shown_path};
+use crate::mask::{self, PasswordCopies};
 use crate::project::Project;
-use crate::text::{shown, shown_bytes};
+use crate::text::shown;
 
-const FORMAT_VERSION: u32 = 1;
 const CHUNK: usize = 256 << 10;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(into = "&str")]
-pub(super) enum Verdict {
-    Hidden,
-    Emptied,
-    /// Emptied, under `env_files = "keys"`.
-    Keys,
-    Masked,
-    Withheld,
-    Unreadable,
-}
-
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Hidden => "hidden",
-            Self::Emptied => "emptied",
-            Self::Keys => "keys-only",
-            Self::Masked => "masked",
-            Self::Withheld => "withheld",
-            Self::Unreadable => "unreadable",
-        }
-    }
-}
-
-impl From<Verdict> for &str {
-    fn from(verdict: Verdict) -> Self {
-        verdict.name()
-    }
-}
-
-/// One row. Its texts are safe on a terminal and hold no secret.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Finding {
-    pub path: String,
-    pub line: Option<u64>,
-    pub verdict: Verdict,
-    /// The path pattern, the detection rule, or why the path could not be read.
-    pub rule: String,
-    /// Why the file is withheld.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<String>,
-}
-
-/// A file that is served although it is, or holds, something in a format that veilfs does not look into.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Unopened {
-    pub path: String,
-    pub format: &'static str,
-}
-
-#[derive(Serialize)]
-pub(super) struct Report {
-    version: u32,
-    pub files: usize,
-    pub bytes: u64,
-    pub findings: Vec<Finding>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub unopened: Vec<Unopened>,
-}
-
-impl Report {
-    pub fn count(&self, verdict: Verdict) -> usize {
-        self.findings.iter().filter(|finding| finding.verdict == verdict).count()
-    }
-}
 
 struct Scan<'a> {
     project: &'a Project,
     engine: Engine,
+    passwords: PasswordCopies,
     tree: Tree,
     bytes: AtomicU64,
     findings: Mutex<Vec<Finding>>,
@@ -103,36 +34,13 @@ struct Scan<'a> {
     databases: Mutex<Vec<(PathBuf, Withheld)>>,
 }
 
-/// The line of each span, counted from 1.
-fn lines(mut file: File, spans: &[Span]) -> io::Result<Vec<u64>> {
-    file.rewind()?;
-    let mut reader = BufReader::new(file).take(0);
-    let (mut line, mut at) = (1, 0);
-    let line_of = |span: &Span| {
-        reader.set_limit(span.start - std::mem::replace(&mut at, span.start));
-        while let chunk @ [_, ..] = reader.fill_buf()? {
-            line += memchr::memchr_iter(b'\n', chunk).count() as u64;
-            let len = chunk.len();
-            reader.consume(len);
-        }
-        Ok(line)
-    };
-    spans.iter().map(line_of).collect()
-}
-
 impl Scan<'_> {
-    /// A file can be named after a token, so its path is masked too.
-    fn shown(&self, path: &Path) -> String {
-        shown_bytes(&self.engine.mask(path.as_os_str().as_bytes()))
+    fn note(&self, path: &Path, verdict: Verdict, rule: &str) {
+        self.findings.lock().push(Finding::new(&self.engine, path, verdict, rule));
     }
 
-    fn note(&self, path: &Path, line: Option<u64>, verdict: Verdict, rule: &str) {
-        self.findings.lock().push(Finding { path: self.shown(path), line, verdict, rule: shown(rule), reason: None });
-    }
-
-    fn note_withheld(&self, path: &Path, Withheld { rule, cause, .. }: Withheld) {
-        let (path, rule) = (self.shown(path), shown(&*rule));
-        self.findings.lock().push(Finding { path, line: None, verdict: Verdict::Withheld, rule, reason: Some(cause) });
+    fn note_withheld(&self, path: &Path, withheld: Withheld) {
+        self.findings.lock().push(Finding::withheld(&self.engine, path, withheld));
     }
 
     fn container(&self, path: &Path, format: Format, file: File, spans: &[Span]) -> io::Result<()> {
@@ -141,7 +49,9 @@ impl Scan<'_> {
         match inspector.inspect(path, format, OnDisk::new(file)?.source(), spans, database.as_ref().map(OnDisk::source))
         {
             Outcome::Clean => {}
-            Outcome::Unopened(format) => self.unopened.lock().push(Unopened { path: self.shown(path), format }),
+            Outcome::Unopened(format) => {
+                self.unopened.lock().push(Unopened { path: shown_path(&self.engine, path), format: format.into() })
+            }
             Outcome::Withheld(withheld) => {
                 if withheld.is_database {
                     self.databases.lock().push((path.to_owned(), withheld.clone()));
@@ -168,13 +78,9 @@ impl Scan<'_> {
     fn covered(&self) -> Result<FxHashSet<PathBuf>> {
         let covered = mask::survey(self.project, &self.engine)?;
         for (path, found) in &covered {
-            let verdict = match found.cover {
-                Cover::Hidden => Verdict::Hidden,
-                _ if self.project.policy.shows_keys(path) => Verdict::Keys,
-                _ => Verdict::Emptied,
-            };
+            let verdict = Verdict::of_covered(&self.project.policy, path, found);
             let is_dir = self.tree.stat(path).is_ok_and(|stat| stat.is_dir());
-            self.note(&if is_dir { path.join("") } else { path.clone() }, None, verdict, found.pattern());
+            self.note(&if is_dir { path.join("") } else { path.clone() }, verdict, found.pattern());
         }
         Ok(covered.into_iter().map(|(path, _)| path).collect())
     }
@@ -189,7 +95,7 @@ impl Scan<'_> {
         let files = Mutex::new(Vec::new());
         self.tree.walk(Path::new(""), threads, |dir, opened| {
             let entries = opened.and_then(|opened| backing::list(&opened));
-            let entries = entries.inspect_err(|cause| self.note(dir, None, Verdict::Unreadable, &cause.to_string()));
+            let entries = entries.inspect_err(|cause| self.note(dir, Verdict::Unreadable, &cause.to_string()));
             let mut below = Vec::new();
             for entry in entries.unwrap_or_default() {
                 let path = dir.join(&entry.name);
@@ -210,11 +116,13 @@ impl Scan<'_> {
     fn file(&self, path: &Path, buffer: &mut Vec<u8>) -> io::Result<()> {
         let Some(file) = backing::present(self.tree.known_file(path, OFlags::RDONLY))? else { return Ok(()) };
         let (mut scanner, mut ends, mut size) = (None, Ends::default(), 0);
-        let spans = loop {
+        let mut copies = self.passwords.search(path);
+        let mut spans = loop {
             buffer.clear();
             let len = (&file).take(CHUNK as u64).read_to_end(buffer)?;
             self.bytes.fetch_add(len as u64, Relaxed);
             ends.feed(size, buffer);
+            copies.iter_mut().for_each(|copies| copies.feed(buffer));
             size += len as u64;
             match scanner.take() {
                 None if len == CHUNK && ends.too_large(path, file.metadata()?.len()).is_some() => break Vec::new(),
@@ -226,14 +134,9 @@ impl Scan<'_> {
         if let Some(format) = ends.format(path) {
             return self.container(path, format, file, &spans);
         }
-        if spans.is_empty() {
-            return Ok(());
-        }
-        let mut previous: Option<&Span> = None;
-        for (span, line) in spans.iter().zip(lines(file, &spans)?) {
-            if !previous.replace(span).is_some_and(|previous| span.continues(previous)) {
-                self.note(path, Some(line), Verdict::Masked, &span.rule);
-            }
+        copies.into_iter().for_each(|copies| copies.add_to(&mut spans));
+        if !spans.is_empty() {
+            self.findings.lock().extend(Finding::masked(&self.engine, path, file, &spans)?);
         }
         Ok(())
     }
@@ -244,9 +147,9 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     let progress = ProgressBar::new_spinner().with_message("looking for protected files");
     progress.enable_steady_tick(Duration::from_millis(100));
     let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
-    let engine = mask::engine_for(project)?;
+    let (engine, passwords) = mask::searches_for(project)?;
     let (bytes, findings, unopened, databases) = Default::default();
-    let scan = Scan { project, engine, tree, bytes, findings, unopened, databases };
+    let scan = Scan { project, engine, passwords, tree, bytes, findings, unopened, databases };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let covered = scan.covered()?;
     let files = if project.policy.redact.enabled { scan.files(&covered, threads) } else { Vec::new() };
@@ -260,7 +163,7 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
         let mut buffer = Vec::with_capacity(CHUNK);
         while let Some(path) = files.get(next.fetch_add(1, Relaxed)) {
             if let Err(cause) = scan.file(path, &mut buffer) {
-                scan.note(path, None, Verdict::Unreadable, &cause.to_string());
+                scan.note(path, Verdict::Unreadable, &cause.to_string());
             }
             progress.inc(1);
         }
@@ -269,8 +172,5 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     progress.finish_and_clear();
 
     scan.companions(&files);
-    let (mut findings, mut unopened) = (scan.findings.into_inner(), scan.unopened.into_inner());
-    findings.sort();
-    unopened.sort();
-    Ok(Report { version: FORMAT_VERSION, files: files.len(), bytes: scan.bytes.into_inner(), findings, unopened })
+    Ok(Report::new(files.len(), scan.bytes.into_inner(), scan.findings.into_inner(), scan.unopened.into_inner()))
 }

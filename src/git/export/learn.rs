@@ -16,7 +16,7 @@ impl Exporter<'_> {
         let withheld = news.iter().filter_map(|fact| if let Fact::Withheld(path) = fact { Some(path) } else { None });
         self.masking.withheld.write().extend(withheld.cloned());
         let sources = news.iter().filter_map(|fact| match fact {
-            Fact::Source(path, id) if !self.masking.shows(path) => Some((path.clone(), *id)),
+            Fact::Source(path, id) if !self.masking.is_ordinary(path) => Some((path.clone(), *id)),
             _ => None,
         });
         self.learn_from(&sources.collect::<Vec<_>>())?;

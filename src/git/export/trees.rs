@@ -32,7 +32,8 @@ impl Exporter<'_> {
         for &top in tops {
             self.find_blobs(TreePath::default(), top, 0, &mut blobs)?;
         }
-        self.learn_from(&blobs.protected)?;
+        let in_baseline = blobs.visible.iter().filter(|(path, _)| self.masking.verdict(path, false).in_baseline);
+        self.learn_from(&Vec::from_iter(blobs.protected.iter().chain(in_baseline).cloned()))?;
         self.note_masking();
         self.leave_out_protected(&mut blobs)?;
         for group in blobs.visible.chunks(GROUP) {

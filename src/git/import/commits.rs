@@ -160,9 +160,12 @@ impl Importer<'_> {
         }
         let verdict = self.masking.verdict(path, false);
         let is_empty = new.is_some_and(|node| node.id == self.real.objects.format.id_of(Kind::Blob, b""));
-        if verdict.cover == Cover::Emptied && is_empty {
-            // The view shows an emptied file as empty, so committing it that way is not a change.
+        if verdict.cover == Cover::Emptied && is_empty || verdict.in_baseline && self.is_as_shown(path, new) {
+            // Committing an emptied file just as the view shows it is not a change.
             return Ok(origins.ours);
+        }
+        if verdict.in_baseline && new.is_none() {
+            self.objections.raise(Objection::ChangesProtected(path.clone()));
         }
         if let Some(protected) = new.and_then(|node| self.protected(path, node)) {
             self.objections.raise(Objection::ChangesProtected(protected));
@@ -178,6 +181,12 @@ impl Importer<'_> {
             self.objections.raise(Objection::ChangesReadOnly(path.clone()));
         }
         Ok(node)
+    }
+
+    /// Whether `node` has the content that the view shows for the real file at `path`.
+    fn is_as_shown(&self, path: &TreePath, node: Option<Node>) -> bool {
+        let Some((real, node)) = self.real.work_file(path).ok().flatten().zip(node) else { return false };
+        node.id == self.real.objects.format.id_of(Kind::Blob, &self.masking.render(path, &real).unwrap_or(real))
     }
 
     /// Returns the real commit for the commit `id` that the agent has given the submodule at `path`.
@@ -207,6 +216,6 @@ impl Importer<'_> {
         }
         let may_be_dir = node.mode & 0o170000 != 0o100000 || on_disk(path).is_some_and(|it| it.is_dir());
         let as_dir = may_be_dir && guarded(path, true) && !guarded(path, false);
-        (as_dir || !self.masking.shows(path)).then_some(above)
+        (as_dir || !self.masking.is_ordinary(path)).then_some(above)
     }
 }

@@ -289,7 +289,7 @@ impl Lander<'_> {
                 None => seen.remove(&path),
             };
         }
-        let unseen = edits.keys().filter(|full| inside(full).is_none_or(|path| !self.masking.shows(&path)));
+        let unseen = edits.keys().filter(|full| inside(full).is_none_or(|path| !self.masking.is_ordinary(&path)));
         // A file that has moved along with its directory is as it should be.
         let is_stale = |full: &&TreePath| {
             let on_disk = inside(full).and_then(|path| self.real.work_file(&path).ok());

@@ -24,7 +24,7 @@ impl Lander<'_> {
     pub(super) fn describe(&mut self, tip: Id) -> Result<String> {
         let commits = self.shadow.objects.new_commits(tip, |id| Ok(self.id_map.has_landed(id)))?;
         let masking = self.masking;
-        let is_plain = |path: &TreePath| masking.shows(path) && masking.verdict(path, false).read_only.is_none();
+        let is_plain = |path: &TreePath| masking.is_ordinary(path) && masking.verdict(path, false).read_only.is_none();
         let mut text = if commits.is_empty() { format!("a move to {}", tip.short()) } else { String::new() };
         let mut room = LINES;
         for (id, commit) in commits.iter().take(LISTED) {

@@ -1,4 +1,10 @@
-//! The verdict for one path, in words.
+//! Says what the view does with a path and why, and what the user can do about it.
+//!
+//! This file words the verdict for one path. [`report`] is the list of verdicts that `veilfs scan` prints, and [`inside`]
+//! makes that list for an agent.
+
+mod advice;
+pub(crate) mod report;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,12 +17,17 @@ use serde::Serialize;
 use crate::backing::present;
 use crate::builds::PrivateDirs;
 use crate::container::{self, Withheld};
+use crate::detect::{self, dotenv};
 use crate::fault::{Answer, Wait};
-use crate::mask::{FileMask, Masker, OpenFile, is_git_path};
+use crate::mask::{FileMask, MAX_SHOWN, Masker, OpenFile, is_git_path};
 use crate::policy::Policy;
 use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Rule};
 use crate::text::{count, shown};
+use report::Verdict;
+
+/// The line above the steps that the user can take.
+pub(crate) const ADVICE: &str = "What the user can do, outside the sandbox:";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reader {
@@ -28,7 +39,7 @@ pub(crate) enum Reader {
 #[derive(Serialize)]
 pub(crate) struct Explanation {
     path: String,
-    /// `hidden`, `emptied`, `masked`, `withheld`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
+    /// `hidden`, `emptied`, `baseline`, `masked`, `withheld`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
     verdict: &'static str,
     rule: Option<String>,
     /// The policy file and line of the rule.
@@ -39,6 +50,9 @@ pub(crate) struct Explanation {
     spans: BTreeMap<String, usize>,
     #[serde(skip)]
     meaning: String,
+    /// What the user can do about it.
+    #[serde(skip)]
+    advice: Vec<String>,
 }
 
 pub(crate) fn explain(
@@ -59,7 +73,7 @@ pub(crate) fn explain(
     }
     let place = |rule: &Arc<Rule>| format!("`{}` ({})", shown(&rule.pattern), rule.source);
     let (mut spans, mut withheld_by) = (BTreeMap::new(), None);
-    let mut rule = verdict.rule.clone();
+    let (mut rule, mut is_whole) = (verdict.rule.clone(), false);
     let (name, meaning) = match verdict.cover {
         _ if private.is_some() => {
             (rule, verdict.read_only) = (private, None);
@@ -73,13 +87,15 @@ pub(crate) fn explain(
             ("shadowed", "The real .git is never shown. Git works on a copy of it without secrets.".into())
         }
         Cover::Emptied => {
-            let starts = if masker.policy().shows_keys(path) { "with its secret values masked" } else { "empty" };
-            (
-                "emptied",
-                format!(
-                    "It starts {starts}. Edits go to a private copy; the real file changes only through `veilfs review`."
-                ),
-            )
+            let shown = masker.policy().shows_content(path).then(|| masked_parts(masker, path)).flatten();
+            let starts = match &shown {
+                None => "empty".into(),
+                Some(parts) if parts.is_empty() => "as it really is".into(),
+                Some(parts) => format!("with placeholders for {}", parts.join(", ")),
+            };
+            is_whole = shown.is_some_and(|parts| parts.is_empty());
+            let edits = "Edits go to a private copy; the real file changes only through `veilfs review`.";
+            (if verdict.in_baseline { "baseline" } else { "emptied" }, format!("It starts {starts}. {edits}"))
         }
         Cover::Visible if verdict.unscanned.is_some() => {
             rule.clone_from(&verdict.unscanned);
@@ -101,13 +117,25 @@ pub(crate) fn explain(
                     "visible",
                     format!("It is shown as it is. It is or holds {format} data, which veilfs does not look into."),
                 ),
+                None if masker.known.engine().has_baseline_for(path) => {
+                    ("visible", "It is shown as it is, since the baseline has accepted its findings.".into())
+                }
                 None => ("visible", "No secret is found in it.".into()),
             },
             None if stat.is_none() => ("visible", "Nothing is there now.".into()),
             None => ("visible", String::new()),
         },
     };
+    let kept_back = match name {
+        "masked" => Some(Verdict::Masked),
+        "withheld" => Some(Verdict::Withheld),
+        "hidden" | "emptied" | "baseline" if !is_whole && !is_git_path(path) => {
+            Some(Verdict::of_covered(policy, path, &verdict))
+        }
+        _ => None,
+    };
     Explanation {
+        advice: advice::steps(&masker.policy(), kept_back.as_slice(), detect::is_env_file(path)),
         path: shown(if path.as_os_str().is_empty() { Path::new(".") } else { path }),
         verdict: name,
         rule: rule.as_ref().map(|rule| shown(&rule.pattern)).or(withheld_by).or_else(|| spans.keys().next().cloned()),
@@ -116,6 +144,18 @@ pub(crate) fn explain(
         spans,
         meaning,
     }
+}
+
+/// Names what is masked in an emptied file that starts with its content. The names are those that the view shows.
+fn masked_parts(masker: &Masker, path: &Path) -> Option<Vec<String>> {
+    let real = crate::secret::Secret::new(masker.tree().read(path, MAX_SHOWN).ok()?);
+    let (spans, mut view) = (masker.known.engine().protected_spans(path, real.expose()), real.expose().to_vec());
+    detect::apply(&spans, &mut view);
+    let is_masked = |item: &dotenv::Item| spans.iter().any(|span| item.range.contains(&(span.start as usize)));
+    let (named, others): (Vec<_>, Vec<_>) =
+        dotenv::parse(&view).into_iter().filter(is_masked).partition(|item| item.key.is_some());
+    let rest = if detect::is_env_file(path) { "its comments" } else { "all of it" };
+    Some(named.into_iter().filter_map(|item| item.key).chain(others.first().map(|_| rest.into())).collect())
 }
 
 /// The mask of the file at `path`, and why it is withheld, be that for its own sake or a SQLite companion's.
@@ -149,6 +189,12 @@ impl fmt::Display for Explanation {
         if let Some(rule) = &self.read_only {
             write!(f, "\n  read-only: {rule}")?;
         }
-        if self.meaning.is_empty() { Ok(()) } else { write!(f, "\n  {}", self.meaning) }
+        if !self.meaning.is_empty() {
+            write!(f, "\n  {}", self.meaning)?;
+        }
+        if !self.advice.is_empty() {
+            write!(f, "\n  {ADVICE}")?;
+        }
+        self.advice.iter().try_for_each(|step| write!(f, "\n    - {step}"))
     }
 }
