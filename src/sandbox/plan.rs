@@ -72,6 +72,15 @@ pub(super) enum What {
     Terminals,
     Link(OsString),
     Text(String),
+    /// A read-only file with this content, on top of any file that is there.
+    Copy(Vec<u8>),
+    /// As `Copy`, but it must seem to be root's. So in a sandbox that has one, the user has the id 0.
+    RootsCopy(Vec<u8>),
+    /// The host's directory `from`. What the sandbox changes in it is stored in the directory `changes` instead.
+    Overlay {
+        from: OsString,
+        changes: OsString,
+    },
 }
 
 impl What {
@@ -82,6 +91,7 @@ impl What {
                 | Self::Moved { writable: true, .. }
                 | Self::View
                 | Self::Scratch
+                | Self::Overlay { .. }
                 | Self::Unmovable
         )
     }

@@ -18,14 +18,14 @@ use nix::unistd::{Pid, getpgid};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, WaitOptions};
 
-use super::confine;
 use super::root::Root;
+use super::{as_root, confine};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::role::Role;
 use crate::sandbox::connect;
 use crate::sandbox::guard::{Guard, report_failed_start};
-use crate::sandbox::plan::{CONTROL_SOCKET, Order, Plan, Report};
+use crate::sandbox::plan::{CONTROL_SOCKET, Order, Plan, Report, What};
 use crate::sys::{process, trace};
 use crate::text::shown;
 
@@ -59,7 +59,10 @@ pub(super) fn main(
     host.send(&Report::Built, &Vec::from_iter(built.into_iter().flatten())).context(|| "cannot reach the host")?;
     drop((control, maker));
     let Ok((Order::Start, _)) = host.receive() else { return Ok(()) };
+    let needs_root = plan.mounts.iter().any(|mount| matches!(mount.what, What::RootsCopy(_)));
+    let own = needs_root.then(|| std::fs::File::open("/proc/self"));
     root.enter()?;
+    own.map_or(Ok(()), |own| as_root::enter(own?)).context(|| "cannot make the administrator's policy seem root's")?;
     let refusals = plan.rules.as_ref().and_then(|_| descriptors.pop());
     let standard: [OwnedFd; 3] = descriptors.try_into().map_err(|_| Error::failure("a descriptor is missing"))?;
     confine::apply(&plan, &standard)?;

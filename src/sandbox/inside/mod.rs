@@ -4,10 +4,12 @@
 //! gives up its privileges with [`confine`] before it starts the command. [`client`] runs later, in each
 //! `veilfs explain` or `veilfs task` that the command starts.
 
+mod as_root;
 mod client;
 mod confine;
 mod init;
 mod namespaces;
+mod overlay;
 mod root;
 
 pub(crate) use client::{ask_explain, ask_for_task, is_inside};

@@ -12,6 +12,7 @@ use std::slice::Iter;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
+use super::overlay::overlay;
 use crate::backing::{Errno, Stat, Tree};
 use crate::error::{Context, Error, Result};
 use crate::sandbox::entries::{locate, make, make_dirs, remove};
@@ -34,6 +35,8 @@ pub(super) struct Root {
     empty: OwnedFd,
     /// The mounts that become read-only once everything below them is in place.
     read_only_later: Vec<OwnedFd>,
+    /// How many copies of files have been made.
+    copies: usize,
 }
 
 impl Root {
@@ -58,7 +61,7 @@ impl Root {
         // a path that starts with / does not enter a mount on / itself.
         attach(&top, Tree::at(Path::new("/"))?)?;
         let empty = make(&make_dirs(&top, Path::new(OWN_DIR), DIR_MODE)?, OsStr::new("empty"), false, DIR_MODE)?;
-        Ok(Self { top, empty, read_only_later: Vec::new() })
+        Ok(Self { top, empty, read_only_later: Vec::new(), copies: 0 })
     }
 
     fn add(&mut self, at: &Path, what: &What, views: &mut Iter<OwnedFd>, read_only_proc: bool) -> io::Result<()> {
@@ -100,10 +103,25 @@ impl Root {
                 remove(&parent, name)?;
                 Ok(rustix::fs::symlinkat(target, &parent, name)?)
             }
-            What::Text(text) => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                File::from(rustix::fs::openat(&parent, name, flags, Mode::from(0o644))?).write_all(text.as_bytes())
+            What::Text(text) => write_new(&parent, name, text.as_bytes()),
+            What::Copy(content) | What::RootsCopy(content) => {
+                let (own, copy) =
+                    (make_dirs(&self.top, Path::new(OWN_DIR), DIR_MODE)?, format!("copy-{}", self.copies));
+                self.copies += 1;
+                write_new(&own, copy.as_ref(), content)?;
+                attach(bind(&locate(&own, copy)?, false)?, make(&parent, name, false, DIR_MODE)?)
             }
+            What::Overlay { from, changes } => match overlay(from.as_ref(), changes.as_ref()) {
+                Ok(overlay) => mount_dir(overlay.as_fd()),
+                Err(cause) => {
+                    let fix = "to do without, set [sandbox] caches = false";
+                    tracing::warn!(
+                        "not sharing the cache {}: no overlay can be mounted on it ({cause}); {fix}",
+                        shown(from)
+                    );
+                    Ok(())
+                }
+            },
         }
     }
 
@@ -147,6 +165,11 @@ pub(super) fn filesystem(kind: &str, options: &[(&str, &str)], flags: MountAttrF
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags | MountAttrFlags::MOUNT_ATTR_NOSUID)?)
 }
 
+fn write_new(parent: &Tree, name: &OsStr, content: &[u8]) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    File::from(rustix::fs::openat(parent, name, flags, Mode::from(0o644))?).write_all(content)
+}
+
 /// Mounts the host's file or directory `source` at `name` in `parent`.
 fn share(source: &Path, writable: bool, parent: &Tree, name: &OsStr) -> io::Result<()> {
     let source = locate(&Tree::at(Path::new("/"))?, source.strip_prefix("/").unwrap_or(source))?;
@@ -166,7 +189,7 @@ fn bind(source: &OwnedFd, writable: bool) -> io::Result<OwnedFd> {
     Ok(tree)
 }
 
-fn attach(mount: impl AsFd, target: impl AsFd) -> io::Result<()> {
+pub(super) fn attach(mount: impl AsFd, target: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(rustix::mount::move_mount(mount, "", target, "", flags)?)
 }
