@@ -173,6 +173,8 @@ impl Engine {
         spans.extend(rules.scan(path, content));
         let values =
             spans.iter().map(|span| value_of(content, span)).chain([content, content.trim_ascii()].map(Secret::new));
-        values.filter(|value| self.baseline.all.contains(&ValueHash::of(value.expose()))).collect()
+        let overrules =
+            |value: &[u8]| self.baseline.all.contains(&ValueHash::of(value)) && !self.is_in_baseline(path, value);
+        values.filter(|value| overrules(value.expose())).collect()
     }
 }

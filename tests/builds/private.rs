@@ -87,6 +87,17 @@ fn a_parent_can_be_renamed_replaced_and_removed() {
 }
 
 #[test]
+fn pytest_can_rename_a_filled_directory_to_its_cache() {
+    as_ordinary_user(|shop| {
+        shop.outside("mkdir .pytest_cache; touch .pytest_cache/users").ok();
+        let script = "new=$(mktemp -d pytest-cache-files-XXXX); touch $new/README.md
+            perl -e 'rename $ARGV[0], \".pytest_cache\" or die $!' $new; touch .pytest_cache/v; ls .pytest_cache";
+        assert_eq!(shop.run(script).ok(), "README.md\nv\n");
+        assert_eq!(shop.outside("ls .pytest_cache; ls | grep -c pytest || true").ok(), "users\n0\n");
+    });
+}
+
+#[test]
 fn no_real_value_gets_into_the_agents() {
     isolated(|shop| {
         let command =

@@ -52,6 +52,18 @@ fn accepted_findings_are_served_as_they_are_and_make_no_twins() {
 }
 
 #[test]
+fn an_env_file_with_only_harmless_values_is_accepted_too() {
+    isolated(|shop| {
+        shop.write("web/.env", "PORT=3000\n");
+        shop.outside("git init -q; git add web; git commit -qm Open; veilfs baseline --yes").ok();
+        assert_eq!(
+            run(shop, "cat web/.env; git rev-parse HEAD"),
+            shop.outside("cat web/.env; git rev-parse HEAD").ok()
+        );
+    });
+}
+
+#[test]
 fn a_new_changed_or_copied_value_stays_masked() {
     isolated(|shop| {
         with_fixtures(shop);
