@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use crate::audit::{Counts, Log};
 use crate::backing::Stat;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::fault::Wait;
 use crate::fuse::{self, Connection};
 use crate::git::Shadows;
 use crate::mask::Masker;
@@ -30,6 +31,8 @@ pub(crate) struct Options {
     pub allow_other: bool,
     /// Show every file as the daemon's own, for a user namespace that maps no other id.
     pub own_ids: bool,
+    /// Serve the files while git's first shadow is still being made. Whoever uses a `.git` waits for it.
+    pub starts_early: bool,
     pub role: Role,
     /// For a task, the name under which it keeps its own private directories.
     pub task: Option<String>,
@@ -142,7 +145,7 @@ impl Session {
         };
         let shadows = Arc::new(Shadows::new(project, repositories)?);
         if git == Git::All {
-            shadows.start(masker.clone(), log.clone(), Arc::new(changed))?;
+            shadows.start(masker.clone(), log.clone(), Arc::new(changed), options.starts_early)?;
         }
         let view_options =
             view::Options { read_only: options.read_only, own_ids: options.own_ids, git, task: options.task.clone() };
@@ -167,6 +170,11 @@ impl Session {
     /// This session, and then those of the further directories.
     pub fn views(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(&self.further)
+    }
+
+    /// Waits until the shadows are fit to be served, which the view of a task cannot tell for itself.
+    pub fn wait_for_git(&self) {
+        self.views().for_each(|it| drop(it.view.wait_for_shadows(Wait::AsNeeded)));
     }
 
     pub fn project(&self) -> &Project {
@@ -282,6 +290,10 @@ impl Repositories for Shadows {
 
     fn serves(&self, dir: &Path, has_real: bool) -> bool {
         self.serves(dir, has_real)
+    }
+
+    fn are_starting(&self) -> bool {
+        self.are_starting()
     }
 
     fn withheld(&self, path: &Path) {

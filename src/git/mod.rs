@@ -36,7 +36,8 @@
 //!    In the shadow, a ref is locked before `packed-refs`, and the index is locked alone. veilfs never waits for one of
 //!    these for more than a few seconds: it tries again in a later step.
 //! 4. The locks of the masker and of the view come last, inside calls to the masker and to [`OnChange`]. A request of
-//!    the view never waits for git, because it takes only the registry's mutex, which no step holds.
+//!    the view takes only the registry's mutex, which no step holds. One for a `.git` waits for the first step, but holds
+//!    no lock meanwhile.
 
 mod committed;
 mod exchange;
@@ -56,6 +57,7 @@ mod worker;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
@@ -65,6 +67,7 @@ use crate::error::{Context, Result};
 use crate::mask::Masker;
 use crate::project::Project;
 use crate::text::shown;
+use export::OnLearnt;
 use registry::{Registry, Standing};
 use state::RecordDir;
 use worker::{Admitter, Worker};
@@ -88,12 +91,31 @@ impl Shadows {
         Ok(Self { registry: Arc::new(registry), worker: Mutex::default() })
     }
 
-    /// Brings the shadows up to date, and starts the thread that keeps them so.
-    pub fn start(&self, masker: Arc<Masker>, log: Log, changed: OnChange) -> Result<()> {
-        let worker = Worker::start(Admitter { registry: self.registry.clone(), masker, log, changed });
-        let worker = std::thread::Builder::new().name("git".into()).spawn(|| worker.run());
+    /// Starts the thread that keeps the shadows up to date, and waits for its first step. With `early`, it does not wait
+    /// for a new shadow to be filled, but only until git has given its known values.
+    pub fn start(&self, masker: Arc<Masker>, log: Log, changed: OnChange, early: bool) -> Result<()> {
+        let (done, go_on) = std::sync::mpsc::channel();
+        let (registry, learnt) = (self.registry.clone(), done.clone());
+        let on_learnt: OnLearnt = Box::new(move || {
+            registry.set(Path::new(""), Some(Standing::Shadowed));
+            let _ = learnt.send(());
+        });
+        let (registry, on_learnt) = (self.registry.clone(), early.then_some(on_learnt).into());
+        registry.is_starting.store(true, Ordering::Release);
+        let work = move || {
+            let worker = Worker::start(Admitter { registry: registry.clone(), masker, log, changed, on_learnt });
+            registry.is_starting.store(false, Ordering::Release);
+            let _ = done.send(());
+            worker.run();
+        };
+        let worker = std::thread::Builder::new().name("git".into()).spawn(work);
         *self.worker.lock() = Some(worker.context(|| "cannot start a thread")?);
-        Ok(())
+        go_on.recv().context(|| "cannot prepare git")
+    }
+
+    /// Whether the first step is still going on, so that nothing in a `.git` may be served yet.
+    pub fn are_starting(&self) -> bool {
+        self.registry.is_starting.load(Ordering::Acquire)
     }
 
     pub fn has_any(&self) -> bool {

@@ -72,6 +72,8 @@ pub struct Registry {
     pub bell: Bell,
     /// The fingerprint of the policy that each shadow was masked with, as of the worker's last round.
     pub policies: Mutex<Vec<u64>>,
+    /// Whether the first step is still going on, so that nothing in a `.git` may be served yet.
+    pub is_starting: AtomicBool,
     /// The files that are known to be withheld, by their paths in the project.
     pub withheld: Mutex<BTreeSet<PathBuf>>,
     /// Each repository's directory, relative to the project.
@@ -82,8 +84,8 @@ impl Registry {
     pub fn new(project: &Project, places: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let program = GitProgram::new(TrustedPath::of(project), &project.root, project.policy.paths.clone());
         let standings = Mutex::new(places.into_iter().map(|place| (place, Standing::Unexamined)).collect());
-        let (policies, withheld) = Default::default();
-        Ok(Self { project: project.clone(), program, bell: Bell::new()?, policies, withheld, standings })
+        let (policies, withheld, is_starting) = Default::default();
+        Ok(Self { project: project.clone(), program, bell: Bell::new()?, policies, withheld, is_starting, standings })
     }
 
     /// Opens the shadow whose records are in `records`. Only the holder of their lock may write to it.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::ids::NodeId;
 use super::nodes::Layer;
@@ -9,7 +10,7 @@ use super::request::Caller;
 use super::resolve::{Entry, Resolved};
 use super::{Git, View};
 use crate::backing::{self, Errno, Io, OWN_SUFFIX, present};
-use crate::fault::Answer;
+use crate::fault::{Answer, Wait, check_caller};
 use crate::mask::is_git_path;
 use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Verdict};
@@ -20,6 +21,8 @@ pub(crate) trait Repositories: Send + Sync {
     fn changed(&self);
     /// Whether the overlay's `.git` in `dir` may be served. `has_real` says whether the project has a `.git` there.
     fn serves(&self, dir: &Path, has_real: bool) -> bool;
+    /// Whether the shadows are still being made, so that nothing in a `.git` may be served yet.
+    fn are_starting(&self) -> bool;
     /// Hears that the file at `path` is withheld, so that `git add -A` would fail on it.
     fn withheld(&self, path: &Path);
     /// Whether a real repository is in `dir` or below it.
@@ -32,6 +35,25 @@ fn work_tree_note(dir: &Path) -> PathBuf {
 }
 
 impl View {
+    pub fn wait_for_shadows(&self, wait: Wait) -> Answer<()> {
+        while self.repositories.get().is_some_and(|repositories| repositories.are_starting()) {
+            wait.allow_slow_work()?;
+            check_caller()?;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    /// Waits until the names in `dir` may be served. Nothing below a `.git` can be reached but through those.
+    pub(super) fn wait_if_git(&self, wait: Wait, dir: NodeId) -> Answer<()> {
+        let is_starting = self.repositories.get().is_some_and(|repositories| repositories.are_starting());
+        if is_starting && self.nodes.lock().get(dir)?.layer == Layer::Git {
+            self.wait_for_shadows(wait)
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn resolve_git(&self, path: &Path) -> Answer<Resolved> {
         let is_top = path.parent().is_some_and(|dir| !is_git_path(dir));
         let served = if is_top && !self.serves_git(path) { None } else { present(self.overlay.stat(path))? };

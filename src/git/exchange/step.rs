@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Exchange;
 use crate::error::Result;
-use crate::git::export::LAYOUT;
+use crate::git::export::{LAYOUT, OnLearnt};
 use crate::git::land::Lander;
 use crate::git::pace::{Audience, Pace, QUIET, Turn};
 use crate::git::state::Ledger;
@@ -28,6 +28,15 @@ impl Exchange {
     /// Whether the shadow must be rebuilt, as when another repository's history has given a new known value.
     pub fn is_stale(&mut self) -> bool {
         self.exporter().is_stale()
+    }
+
+    /// Takes a session's first step. If that makes a new shadow, it calls `on_learnt` as soon as the project's other files
+    /// are safe to serve.
+    pub fn first_step(&mut self, audience: Audience, on_learnt: Option<OnLearnt>) -> Result<()> {
+        self.progress.on_learnt = on_learnt.filter(|_| self.records.id_map.commits.is_empty());
+        let result = self.step(audience, Turn::First);
+        self.progress.on_learnt = None;
+        result.map(drop)
     }
 
     /// Lands the agent's changes and exports the user's. Returns false if that has been put off. The caller holds the

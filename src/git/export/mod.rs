@@ -35,6 +35,8 @@ pub use rebuild::LAYOUT;
 /// What exporting remembers from one step to the next. It lasts as long as the process.
 #[derive(Default)]
 pub struct Progress {
+    /// Is called once the first history has given its known values, which is long before it has been masked.
+    pub on_learnt: Option<OnLearnt>,
     /// Objects that cannot be exported as commits: those of another type, and commits whose files a partial clone lacks.
     pub no_commits: FxHashSet<Id>,
     /// The real refs when `no_commits` was last emptied.
@@ -48,6 +50,8 @@ pub struct Progress {
     /// The masker's fingerprint when this process began to mask for the current generation.
     masked_with: Option<u64>,
 }
+
+pub type OnLearnt = Box<dyn FnOnce() + Send + Sync>;
 
 impl Progress {
     /// Whether this process has yet to export the settings, and so to check that it can.

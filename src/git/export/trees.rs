@@ -34,6 +34,7 @@ impl Exporter<'_> {
         }
         let in_baseline = blobs.visible.iter().filter(|(path, _)| self.masking.verdict(path, false).in_baseline);
         self.learn_from(&Vec::from_iter(blobs.protected.iter().chain(in_baseline).cloned()))?;
+        self.progress.on_learnt.take().into_iter().for_each(|tell| tell());
         self.note_masking();
         self.leave_out_protected(&mut blobs)?;
         for group in blobs.visible.chunks(GROUP) {

@@ -10,6 +10,7 @@ use super::watches::Watches;
 use crate::audit::Log;
 use crate::error::{Context, Error, Result};
 use crate::git::exchange::Exchange;
+use crate::git::export::OnLearnt;
 use crate::git::masking::label;
 use crate::git::pace::Audience;
 use crate::git::registry::{Registry, Standing};
@@ -28,6 +29,7 @@ pub struct Admitter {
     pub masker: Arc<Masker>,
     pub log: Log,
     pub changed: OnChange,
+    pub on_learnt: Mutex<Option<OnLearnt>>,
 }
 
 impl Admitter {
@@ -60,7 +62,9 @@ impl Admitter {
         let exchange = Exchange::open(project, self.masker.clone(), real, records, dir)?;
         let (watches, registry) = (watches.lock().add(&exchange), Arc::downgrade(&self.registry));
         let queue = Queue::new(Arc::new(move || registry.upgrade().iter().for_each(|registry| registry.bell.ring())));
-        Member::start(exchange, queue, self.log.clone(), watches).map(Some)
+        // The project's own repository comes last, so all others have given their known values by then.
+        let on_learnt = place.as_os_str().is_empty().then(|| self.on_learnt.lock().take()).flatten();
+        Member::start(exchange, queue, self.log.clone(), watches, on_learnt).map(Some)
     }
 
     /// Puts a boundary where a repository cannot have a shadow. A shadow that is there may show too much, so it is

@@ -8,6 +8,7 @@ use super::watches::{Events, Watches};
 use crate::audit::{Action, Event, Log};
 use crate::error::Result;
 use crate::git::exchange::Exchange;
+use crate::git::export::OnLearnt;
 use crate::git::format::Id;
 use crate::git::masking::label;
 use crate::git::pace::{Audience, Turn};
@@ -40,10 +41,16 @@ pub struct Member {
 
 impl Member {
     /// Takes the first step, after which the shadow is fit to be served.
-    pub fn start(mut exchange: Exchange, queue: Queue, log: Log, watches: BTreeSet<i32>) -> Result<Self> {
+    pub fn start(
+        mut exchange: Exchange,
+        queue: Queue,
+        log: Log,
+        watches: BTreeSet<i32>,
+        on_learnt: Option<OnLearnt>,
+    ) -> Result<Self> {
         let (sessions, copied_before) = exchange.locked(|exchange| {
             let ((file, audience), copied) = (exchange.join_sessions()?, exchange.records().ledger.copied.clone());
-            exchange.step(audience, Turn::First).map(|_| (Some(file), copied))
+            exchange.first_step(audience, on_learnt).map(|()| (Some(file), copied))
         })?;
         let ((noticed, reported, last_error), first_index) = (Default::default(), exchange.shadow().index_identity());
         let mut member =

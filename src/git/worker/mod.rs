@@ -64,6 +64,7 @@ impl Worker {
         if worker.watches.0.is_none() && !worker.members.is_empty() {
             tracing::warn!("git: there are no inotify watches to be had, so the repository is checked every 2 s");
         }
+        worker.admitter.on_learnt.lock().take();
         worker
     }
 
@@ -121,6 +122,7 @@ impl Worker {
             }
             Err(cause) => {
                 registry.set(&place, Some(self.admitter.bound(&place)));
+                (self.admitter.changed)(&place.join(".git"));
                 if tries < TRIES {
                     self.retries.insert(place, (Instant::now() + Duration::from_secs(1), tries + 1));
                 } else {

@@ -44,7 +44,10 @@ impl Sandbox {
     fn answer_one(&self, client: Channel, tasks: Option<Tasks>) -> u64 {
         match (client.receive().map(|(request, _)| request), tasks) {
             (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(Path::new(&path)), &[])),
-            (Ok(Request::Task), Some(tasks)) => return tasks(client, self.gateway.as_ref()),
+            (Ok(Request::Task), Some(tasks)) => {
+                self.session.wait_for_git();
+                return tasks(client, self.gateway.as_ref());
+            }
             _ => {}
         }
         0

@@ -121,7 +121,7 @@ impl Sandbox {
         // To save time, the root directory is planned and built while the session walks the project and prepares git.
         let (ordered, session) = std::thread::scope(|scope| {
             let ordered = scope.spawn(order);
-            let options = Options { role, task, known, own_ids: true, ..Options::default() };
+            let options = Options { role, task, known, own_ids: true, starts_early: true, ..Options::default() };
             let session = Session::start_with(project, &further, options);
             (ordered.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), session)
         });
