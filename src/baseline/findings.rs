@@ -97,6 +97,9 @@ fn drafts(rules: &Engine, paths: &Paths, path: &Path, content: &[u8]) -> Vec<Dra
         }
         _ if detect::is_env_file(path) => {
             let mut drafts = of_spans(path, content, &rules.protected_spans(path, content));
+            for draft in drafts.iter_mut().filter(|draft| draft.lead.ends_with(b"#") && &*draft.rule == "env-value") {
+                draft.rule = "comment".into();
+            }
             // A file with only harmless values needs an entry too, or it would stay empty.
             if drafts.is_empty() {
                 drafts.push(Draft {
