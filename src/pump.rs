@@ -35,22 +35,24 @@ fn when_ready(fd: BorrowedFd, ready: PollFlags, mut transfer: impl FnMut() -> Re
 }
 
 /// Reads `from` to its end and masks it. `emit` gets each masked piece with the rules of the secrets in it, and returns
-/// whether to go on. When no input has come for `pause`, an unfinished line is emitted too, since it may be a prompt.
+/// whether to go on. When no input has come for the first of `pauses`, an unfinished line is emitted too, since it may be a
+/// prompt. Its last word waits for the second.
 pub(crate) fn mask(
     from: BorrowedFd,
     mut stream: Stream,
-    pause: Timespec,
+    pauses: [Timespec; 2],
     mut emit: impl FnMut(&[u8], Vec<Arc<str>>) -> bool,
 ) -> Result<()> {
     let (mut buffer, mut masked) = (zeroize::Zeroizing::new(vec![0; 256 << 10]), Vec::new());
-    let mut paused = true;
+    let mut passed = pauses.len();
     loop {
-        // After a pause there is nothing more to release, so the next wait has no time limit.
-        let limit = (!paused).then_some(&pause);
-        paused = retry_on_intr(|| poll(&mut [PollFd::new(&from, PollFlags::IN)], limit))? == 0;
+        // After both pauses there is nothing more to release, so the next wait has no time limit.
+        let paused = retry_on_intr(|| poll(&mut [PollFd::new(&from, PollFlags::IN)], pauses.get(passed)))? == 0;
+        passed = if paused { passed + 1 } else { 0 };
         masked.clear();
         match (!paused).then(|| read(from, &mut buffer[..])) {
-            None => stream.idle(&mut masked),
+            None if passed == 1 => stream.idle(&mut masked),
+            None => stream.stalled(&mut masked),
             Some(Ok(length @ 1..)) => stream.push(&buffer[..length], &mut masked),
             Some(Err(Errno::AGAIN | Errno::INTR)) => {}
             // A terminal reports its end as EIO.

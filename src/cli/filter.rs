@@ -16,6 +16,8 @@ use crate::{mask, pump, state};
 
 /// After this long with no input, an unfinished line is taken for a prompt.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// After this much longer, so is its last word.
+const STALL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// Only this many alerts are printed. Later ones go to the log, and are counted in a total at the end.
 const MAX_PRINTED: usize = 20;
 
@@ -78,7 +80,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     let engine = engine(&project, args.project.is_some())?;
     let mut alerts = Alerts { project: &project, engine: &engine, log: None, count: 0 };
     let (mut output, mut written) = (std::io::stdout().lock(), Ok(()));
-    let read = pump::mask(rustix::stdio::stdin(), Stream::new(&engine, &[]), PAUSE, |masked, rules| {
+    let read = pump::mask(rustix::stdio::stdin(), Stream::new(&engine, &[]), [PAUSE, STALL], |masked, rules| {
         written = output.write_all(masked).and_then(|()| output.flush());
         rules.iter().for_each(|rule| alerts.raise(rule));
         written.is_ok()

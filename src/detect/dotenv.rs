@@ -1,6 +1,7 @@
 //! Splits a dotenv file into entries. Where the dialects disagree, it takes the reading with the longest value.
 
 pub(super) mod dialects;
+mod expand;
 
 use std::ops::Range;
 
@@ -8,6 +9,8 @@ use bstr::ByteSlice;
 
 use super::texture::{BOM, is_blank, is_quote, is_random, run};
 use crate::secret::Secret;
+
+pub(crate) use expand::expanded;
 
 /// One entry with its line end. The ranges of a file's items cover the whole file, with no gaps.
 pub(crate) struct Item {

@@ -157,18 +157,4 @@ impl Pattern {
         };
         text[found].split(|&byte| self.wraps && (is_line_break(byte) || byte == b' ')).map(part).collect()
     }
-
-    /// If `text` ends in the middle of this pattern, returns where the pattern began. Positions before `from` are not
-    /// considered.
-    pub fn unfinished(&self, text: &[u8], from: usize) -> Option<usize> {
-        let from = from.max(text.len().saturating_sub(2 * self.bytes().len()));
-        memchr::memchr_iter(self.bytes()[0], &text[from..]).map(|at| from + at).find(|&at| {
-            let (taken, matched) = self.follow(self.bytes().iter(), text[at..].iter());
-            // One or two matching letters at the end of a word or a line are a coincidence, and holding them back would
-            // stall a prompt.
-            let word_start = !text[..at].last_byte().is_some_and(|byte| byte.is_ascii_alphanumeric());
-            let telling = matched >= 6 || !self.wraps && word_start;
-            at + taken == text.len() && matched < self.bytes().len() && telling
-        })
-    }
 }

@@ -2,6 +2,9 @@
 //!
 //! A secret can be split between two reads, so text is held back until its line is complete. If the program goes quiet
 //! in the middle of a line, as at a prompt, the held text is *released* except for what could be the start of a secret.
+//!
+//! What is held back depends only on the kind of its characters, and never on whether it matches the start of a known
+//! value. Otherwise anyone who can make the program echo a guess could learn a value letter by letter from the delay.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use bstr::ByteSlice;
 use super::found::{self, Form, Found};
 use super::kind::Syntax;
 use super::placeholder::Labels;
-use super::texture::{is_base64, is_quote, is_random, run_back};
+use super::texture::{is_base64, is_quote, is_random, run_back, tail};
 use super::{Engine, KNOWN_RULE, known, search};
 use crate::secret::Secret;
 
@@ -19,6 +22,8 @@ use crate::secret::Secret;
 const HISTORY: usize = 16 << 10;
 /// An unfinished line is held back until it is twice this long. Then all but this much of it is released.
 const MAX_HELD: usize = 64 << 10;
+/// A line that ends in fewer characters of base64 than this is not taken for one that a tool has wrapped.
+const MIN_WRAPPED: usize = 20;
 /// Stands in for the rest of an unfinished word, to see whether that could become a secret.
 const CONTINUATION: &[u8] = b"q7Zx4Kw9Jv2Hn5Bt8Gm3Lc6Rd1Fy0Ws7Xq4Zk9Vj2Nh5Tb8Mg3Cl6Dr1";
 
@@ -83,7 +88,7 @@ impl Stream {
             let line_end = memchr::memrchr2(b'\n', b'\r', chunk).map(|at| self.text.len() - chunk.len() + at + 1);
             let overflow = (self.text.len() - self.released >= 2 * MAX_HELD).then(|| self.text.len() - MAX_HELD);
             if let Some(end) = line_end.max(overflow) {
-                self.release(end.min(self.unfinished_known()), out);
+                self.release(self.wrapped_lines(end), out);
             }
         }
     }
@@ -92,7 +97,15 @@ impl Stream {
     /// secret.
     pub fn idle(&mut self, out: &mut Vec<u8>) {
         if self.released < self.text.len() {
-            self.release(self.unfinished_word().min(self.unfinished_known()), out);
+            self.release(self.unfinished_word().min(self.wrapped_lines(self.last_run())), out);
+        }
+    }
+
+    /// Call this when the program has stayed quiet for long, and so may be waiting for an answer. A last word is then
+    /// released too, if it is spelled as words are.
+    pub fn stalled(&mut self, out: &mut Vec<u8>) {
+        if self.released < self.text.len() {
+            self.release(self.unfinished_word().min(self.odd_word()), out);
         }
     }
 
@@ -115,10 +128,48 @@ impl Stream {
         found
     }
 
-    /// Returns where an unfinished known value starts at the end of the text, or else the end of the text.
-    fn unfinished_known(&self) -> usize {
-        let starts = self.engine.known.iter().filter_map(|pattern| pattern.unfinished(&self.text, self.released));
-        starts.min().unwrap_or(self.text.len())
+    /// Returns where the run of characters starts that a known value could consist of, at the end of the text.
+    fn last_run(&self) -> usize {
+        let has_spaces = self.engine.known.iter().any(|pattern| pattern.bytes().contains(&b' '));
+        let held = tail(&self.text[self.released..], self.longest_known());
+        self.text.len() - run_back(held, |byte| byte > b' ' || has_spaces && !b"\r\n".contains(&byte))
+    }
+
+    /// Returns where the lines before `end` start that look like base64 or hex which goes on in the next line.
+    fn wrapped_lines(&self, end: usize) -> usize {
+        let first = self.released.max(end.saturating_sub(2 * self.longest_known()));
+        let mut start = end;
+        while start > first {
+            let before = self.text[..start].trim_ascii_end();
+            let length = run_back(tail(before, MAX_HELD), |byte| is_base64(byte) || b"-_".contains(&byte));
+            let is_encoded = length >= MIN_WRAPPED && tail(before, length).iter().any(u8::is_ascii_alphanumeric);
+            if !is_encoded || !self.text[before.len()..start].contains(&b'\n') {
+                break;
+            }
+            start = before.len() - length;
+        }
+        start.max(first).min(end)
+    }
+
+    /// Returns where the last word starts if it is not spelled as words and numbers are, or else the end of the text.
+    fn odd_word(&self) -> usize {
+        let (text, end) = (&self.text, self.text.len());
+        let word = tail(text, run_back(tail(text, self.longest_known()), |byte| byte > b' ' && !is_quote(byte)));
+        let is_odd = |part: &[u8]| {
+            let has = |class: fn(&u8) -> bool| part.iter().any(class);
+            let is_mixed = part.iter().skip(1).any(u8::is_ascii_uppercase) && has(u8::is_ascii_lowercase);
+            is_mixed || has(u8::is_ascii_digit) && has(u8::is_ascii_alphabetic)
+        };
+        // What follows an escape is a colour code, and its letters and digits are no word.
+        let plain = match text[..end - word.len()].ends_with(b"\x1b") {
+            true => word.iter().position(u8::is_ascii_alphabetic).map_or(&[][..], |at| &word[at + 1..]),
+            false => word,
+        };
+        if plain.split(|byte| !byte.is_ascii_alphanumeric()).any(is_odd) { end - plain.len() } else { end }
+    }
+
+    fn longest_known(&self) -> usize {
+        self.engine.known.iter().map(|pattern| pattern.bytes().len()).max().unwrap_or(0)
     }
 
     /// Returns where the last word starts if it could be the start of a secret, or else the end of the text.
@@ -127,7 +178,8 @@ impl Stream {
         let word = end - run_back(&text[self.released..], |byte| byte > b' ' && !is_quote(byte));
         let token = end - run_back(&text[word..], |byte| is_base64(byte) || b"-_.~:!".contains(&byte));
         let continued = [text, CONTINUATION].concat();
-        let by_context = self.search(&continued).into_iter().find(|one| one.range.end > end).map(|one| one.range.start);
+        let by_rule = |one: &Found| one.range.end > end && *one.rule != *KNOWN_RULE;
+        let by_context = self.search(&continued).into_iter().find(by_rule).map(|one| one.range.start);
         let by_prefix = search::first_prefix(&continued, token).filter(|&start| start + 3 <= end);
         let authority = text[word..].rfind("://").map(|at| word + at + 3).filter(|&at| !text[at..].contains(&b'/'));
         // Formats with no prefix, and the user's own formats, can be told only by how the word looks.

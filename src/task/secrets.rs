@@ -93,10 +93,13 @@ impl Fetcher<'_> {
         let mut scanner = engine.env_scanner(Path::new(".env"));
         scanner.feed(&content);
         let spans = scanner.finish();
-        let entries = dotenv::parse(&content).into_iter().filter_map(|item| {
+        let entries = dotenv::expanded(&content, &host_variable).into_iter().filter_map(|item| {
             let given = Given { name: item.key.filter(|key| is_variable_name(key))?, value: item.value?, named: false };
-            let is_masked = spans.iter().any(|span| item.range.contains(&(span.start as usize)));
-            Some(Variable { harmless: !is_masked || is_ordinary(&engine, given.value.expose()), given })
+            let value = given.value.expose();
+            // A reference may have brought in a secret from outside the file.
+            let is_masked = spans.iter().any(|span| item.range.contains(&(span.start as usize)))
+                || content[item.range].contains(&b'$') && engine.env_placeholder(&given.name, value) != value;
+            Some(Variable { harmless: !is_masked || is_ordinary(&engine, value), given })
         });
         Some(entries.collect::<Vec<_>>())
             .filter(|all| !all.is_empty())
@@ -196,7 +199,7 @@ fn read_file(places: &Places, file: &Place) -> io::Result<Zeroizing<Vec<u8>>> {
 
 /// Returns the value of `key` in a dotenv file. As in a shell, the last entry wins.
 fn value_of(content: &[u8], key: &str) -> Option<Secret> {
-    dotenv::parse(content).into_iter().rfind(|item| item.key.as_deref() == Some(key))?.value
+    dotenv::expanded(content, &host_variable).into_iter().rfind(|item| item.key.as_deref() == Some(key))?.value
 }
 
 /// Returns the secret parts of those `[secrets]` that can be read without running a command. The agent's view masks

@@ -18,6 +18,10 @@ use crate::pump;
 
 /// When the output pauses for this long, an unfinished line is passed on, unless it could be the start of a secret.
 const PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+/// A last word that looks like an ordinary one is held back for this long.
+const STALL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// On a terminal at which someone types, that word is mostly their own, and they are waiting to see it.
+const STALL_WHEN_TYPING: Timespec = Timespec { tv_sec: 0, tv_nsec: 30_000_000 };
 
 pub(super) struct Streams {
     /// The task's ends of its input, output and errors.
@@ -32,6 +36,7 @@ pub(super) struct Streams {
 pub(super) struct Output {
     from: OwnedFd,
     to: File,
+    stall: Timespec,
 }
 
 fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
@@ -59,7 +64,8 @@ impl Streams {
             }
         }
         let outputs = [(raw_output, masked_output), (raw_errors, masked_errors)];
-        let outputs = outputs.map(|(from, to)| Output { from, to: to.into() });
+        let stall = if takes_input && wanted.is_some_and(|it| it.input) { STALL_WHEN_TYPING } else { STALL };
+        let outputs = outputs.map(|(from, to)| Output { from, to: to.into(), stall });
         let (task, client) = ([input, output, errors], [client_input, client_output, client_errors]);
         Ok(Self { task, client, outputs, terminal: master })
     }
@@ -88,7 +94,7 @@ pub(super) fn resize(terminal: &OwnedFd, size: Size) {
 impl Output {
     /// Copies through `mask` until either side closes, and calls `alert` with the rule of each secret.
     pub fn pump(mut self, mask: Stream, alert: impl Fn(Arc<str>)) {
-        let _ = pump::mask(self.from.as_fd(), mask, PAUSE, |masked, rules| {
+        let _ = pump::mask(self.from.as_fd(), mask, [PAUSE, self.stall], |masked, rules| {
             rules.into_iter().for_each(&alert);
             self.to.write_all(masked).is_ok()
         });

@@ -49,8 +49,52 @@ fn a_secret_is_masked_wherever_a_pause_splits_it() {
 #[test]
 fn a_prompt_is_not_held_back() {
     for prompt in ["Password: ", "Password:", "Continue? [y/N]", "> ", "Enter your name", "50%", "building...", "key"] {
-        assert_eq!(run(&["letmein"], &[prompt]).0[0], prompt);
+        assert_eq!(run(&[], &[prompt]).0[0], prompt);
+        assert_eq!(after_pauses("letmein", prompt)[1], prompt);
     }
+    assert_eq!(after_pauses("letmein", "Password: ")[0], "Password: ");
+}
+
+/// What is out after `text` and a short pause, and after a long one.
+fn after_pauses(known: &str, text: &str) -> [String; 2] {
+    let (mut stream, mut out) = (Stream::new(&engine(), &[Secret::new(known)]), Vec::new());
+    stream.push(text.as_bytes(), &mut out);
+    [Stream::idle, Stream::stalled].map(|pause| {
+        pause(&mut stream, &mut out);
+        String::from_utf8_lossy(&out).into_owned()
+    })
+}
+
+#[test]
+fn what_is_held_back_does_not_tell_a_right_guess_from_a_wrong_one() {
+    let pairs = [("letmein", "openup!"), ("tulip garden", "maple forest"), ("q7Zx4Kw9Jv2Hn5Bt", "m3Lc6Rd1Fy0Ws7Xq")];
+    for (value, other) in pairs {
+        for form in [value.to_owned(), hex::encode(value)] {
+            for guess in (1..form.len()).flat_map(|end| ["", "\n"].map(|more| format!("> {}{more}", &form[..end]))) {
+                assert_eq!(after_pauses(value, &guess), after_pauses(other, &guess), "{guess}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_random_value_that_is_printed_slowly_is_still_masked() {
+    let value = "q7Zx4Kw9Jv2Hn5Bt";
+    let (mut stream, mut out) = (Stream::new(&engine(), &[Secret::new(value)]), Vec::new());
+    for byte in value.bytes() {
+        stream.push(&[byte], &mut out);
+        stream.stalled(&mut out);
+    }
+    stream.finish(&mut out);
+    assert!(out.len() == value.len() && out[1..5] != value.as_bytes()[1..5], "{out:?}");
+}
+
+#[test]
+fn wrapped_hex_is_masked_when_a_pause_falls_between_its_lines() {
+    let value = expand_with(9, "{b62:40}");
+    let hex = hex::encode(&value);
+    let (seen, _) = run(&[&value], &[&format!("{}\n", &hex[..60]), &format!("{}\n", &hex[60..])]);
+    assert!(!seen[2].contains(&hex[8..24]) && !seen[2].contains(&hex[60..]), "{seen:?}");
 }
 
 #[test]
