@@ -3,6 +3,7 @@
 mod audit;
 mod backing;
 mod baseline;
+mod broker;
 mod builds;
 mod channel;
 mod cli;

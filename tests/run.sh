@@ -13,6 +13,15 @@ cd "$(dirname "$0")/.."
     /usr/lib/python3/dist-packages/dulwich=python3-dulwich /usr/lib/python3/dist-packages/setuptools_scm=python3-setuptools-scm \
     /usr/share/java/org.eclipse.jgit.jar=libjgit-java /usr/bin/javac=default-jdk-headless
 
+# The clients and the database with which the broker is tested.
+python=/usr/lib/python3/dist-packages
+.ci/need.sh /usr/bin/node=nodejs npm=npm gh=gh go=golang-go psql=postgresql-client /usr/share/doc/postgresql=postgresql rev=util-linux \
+    $python/requests=python3-requests $python/httpx=python3-httpx $python/h2=python3-h2 $python/aiohttp=python3-aiohttp \
+    $python/psycopg=python3-psycopg
+sdks=${CARGO_TARGET_DIR:-$PWD/target}/tmp/sdks
+[[ -d $sdks/node_modules/stripe ]] || npm install --silent --prefix "$sdks" \
+    stripe@18.5.0 openai@5.23.2 @anthropic-ai/sdk@0.65.0 pg@8.16.3 @grpc/grpc-js@1.14.0
+
 everything=()
 if ((EUID == 0)) || [[ -n ${VEILFS_TEST_SUDO:-} ]]; then
     .ci/need.sh /usr/include/sys/acl.h=libacl1-dev dpkg-shlibdeps=dpkg-dev node=nodejs npm=npm

@@ -44,10 +44,12 @@ pub(crate) enum Action {
     Refused,
     /// A secret was masked in output
     Alert,
+    /// The broker sent a secret to its host
+    Used,
 }
 
 impl Action {
-    pub const ALL: [Self; 5] = [Self::Hidden, Self::Emptied, Self::Redacted, Self::Refused, Self::Alert];
+    pub const ALL: [Self; 6] = [Self::Hidden, Self::Emptied, Self::Redacted, Self::Refused, Self::Alert, Self::Used];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -56,6 +58,7 @@ impl Action {
             Self::Redacted => "redacted",
             Self::Refused => "refused",
             Self::Alert => "alert",
+            Self::Used => "used",
         }
     }
 }
@@ -91,6 +94,7 @@ pub struct Counts {
     pub redacted: u64,
     pub refused: u64,
     pub alert: u64,
+    pub used: u64,
 }
 
 impl Counts {
@@ -101,6 +105,7 @@ impl Counts {
             Action::Redacted => &mut self.redacted,
             Action::Refused => &mut self.refused,
             Action::Alert => &mut self.alert,
+            Action::Used => &mut self.used,
         }
     }
 

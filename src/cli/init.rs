@@ -1,6 +1,7 @@
 //! `veilfs init` sets a project up. It looks at the project, makes its [`proposals`], writes the policy with those that
 //! the user takes, trusts it, and says what an agent will see.
 
+mod broker;
 mod offers;
 mod proposals;
 mod tasks;

@@ -19,6 +19,15 @@ pub(super) struct Args {
     /// Also serve this directory as a view, such as a sibling repository; can be repeated
     #[arg(long, value_name = "DIR")]
     also: Vec<PathBuf>,
+    /// Let programs use this secret of [secrets] or .env, while they see only a placeholder; can be repeated
+    #[arg(long = "use", value_name = "NAME")]
+    used: Vec<String>,
+    /// The project is one that `verify` has made, and so lacks the secrets that the policy brokers
+    #[arg(long, hide = true)]
+    scratch: bool,
+    /// Broker the canary of `verify` to this port
+    #[arg(long, hide = true, requires = "scratch")]
+    canary_port: Option<u16>,
     #[command(flatten)]
     policy: PolicyFlag,
     #[command(flatten)]
@@ -36,19 +45,26 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         return Err(Error::usage("this is a veilfs sandbox already; run the command directly"));
     }
     shared::not_a_view(&args.project.project)?;
-    let project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
+    let mut project = shared::open_project(&args.project.project, &args.policy, Some(&args.log))?;
     // Every run leaves an audit log, so a project without one has had no run.
     if !args.quiet && !project.policy.has_project_file() && !project.audit_log.exists() {
         tracing::info!(
             "this project has no policy, so env files are empty and test keys are masked; `veilfs init` sets it up"
         );
     }
+    project.add_flag("--use", "broker.use", args.used)?;
+    let brokered = match args.canary_port {
+        Some(port) => vec![task::brokered_canary(&project, crate::verify::BROKERED_VARIABLE, port)?],
+        None if args.scratch => Vec::new(),
+        None => task::brokered_for_agent(&project)?,
+    };
     let dispatcher = Dispatcher::new(&project, args.policy.policy.as_deref(), true);
     let run = Run {
         agent: args.agent.as_deref(),
         command: args.command,
         quiet: args.quiet,
         also: args.also,
+        brokered,
         known: task::readable_secrets(&project),
         tasks: &|client, gateway| dispatcher.serve(client, gateway),
     };

@@ -47,6 +47,18 @@ enum Check {
     Basic,
 }
 
+/// A provider's API, as the rule of its tokens describes it. The fields are explained in `config/rules.toml`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Api {
+    pub hosts: Vec<String>,
+    pub send: Vec<String>,
+    pub deny: Vec<String>,
+    pub(super) only: Vec<String>,
+    pub(super) live: Vec<String>,
+    pub(super) test: Vec<String>,
+}
+
 /// The fields are described at the top of `config/rules.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -61,6 +73,7 @@ pub(super) struct Rule {
     pub any_case: bool,
     #[serde(default)]
     unmistakable: bool,
+    pub api: Option<Api>,
     #[cfg_attr(not(test), expect(dead_code))]
     pub yes: Vec<String>,
     #[cfg_attr(not(test), expect(dead_code))]

@@ -97,7 +97,6 @@ impl Reader {
 impl Engine {
     /// Returns `value` as an env file shows it under `name`. It has the same length, and it is the same in every session
     /// of a project. A harmless value comes back as it is.
-    #[cfg_attr(not(test), allow(dead_code, reason = "it is for values that are handed to a sandbox as variables"))]
     pub fn env_placeholder(&self, name: &str, value: &[u8]) -> Vec<u8> {
         let quote = [b"'", b"`"].into_iter().find(|quote| !value.contains_str(quote)).unwrap_or(b"\"");
         let mut entry = [name.as_bytes(), b"=", quote, value, quote, b"\n"].concat();

@@ -39,6 +39,7 @@ mod outline;
 mod pem;
 mod placeholder;
 mod plain;
+mod provider;
 mod scanner;
 mod search;
 mod setting;
@@ -57,9 +58,11 @@ mod wide;
 use std::sync::Arc;
 
 pub(crate) use accepted::{Accepted, ValueHash, is_issued, is_unguessable, value_of};
+pub(crate) use catalog::Api;
 pub(crate) use custom::{CustomRule, LazyRegex};
 pub(crate) use kind::{Kind, is_env_file};
 pub(crate) use placeholder::{holds_placeholder, placeholders, weak_placeholder};
+pub(crate) use provider::spellings;
 pub(crate) use scanner::Scanner;
 pub(crate) use stream::Stream;
 

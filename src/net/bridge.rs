@@ -15,9 +15,16 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::namespace::Side;
 
 /// Any further clients of a listener have to wait, so that a sandbox cannot use up the host's descriptors.
-const MAX_CLIENTS: usize = 256;
+const MAX_CLIENTS: usize = 1024;
 const BACKLOG: u32 = 1024;
 const BUFFER: usize = 64 << 10;
+
+/// A connection of any kind.
+pub(crate) type Stream = Box<dyn Duplex>;
+
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 /// The listening sockets of one forwarded port. Dropping the bridge closes them.
 #[derive(Default)]
@@ -33,9 +40,7 @@ impl Bridge {
             async move {
                 match to.connect(&addresses).await {
                     Ok(server) => relay(client, server).await,
-                    // The client has been accepted already, so it is too late to refuse it. Resetting the connection
-                    // comes closest.
-                    Err(_) => drop(rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO))),
+                    Err(_) => reset(&client),
                 }
             }
         })
@@ -52,22 +57,42 @@ impl Bridge {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let _context = runtime.enter();
-        let mut bridge = Self::default();
+        let mut listeners = Vec::new();
         for (index, &address) in addresses.iter().enumerate() {
-            let listener = side.socket(address).and_then(|socket| {
-                socket.set_reuseaddr(true)?;
-                socket.bind(address)?;
-                socket.listen(BACKLOG)
-            });
-            let listener = match listener {
-                Err(cause) if index > 0 && cause.kind() != ErrorKind::AddrInUse => continue,
-                listener => Arc::new(listener?),
-            };
-            let accepting = runtime.spawn(accept(listener.clone(), serve.clone()));
-            bridge.listeners.push((listener, accepting.abort_handle()));
+            match Self::listen(runtime, side, address) {
+                Err(cause) if index > 0 && cause.kind() != ErrorKind::AddrInUse => {}
+                listener => listeners.push(listener?),
+            }
         }
-        Ok(bridge)
+        Ok(Self::serve(runtime, listeners, serve))
+    }
+
+    pub(super) fn listen(runtime: &Handle, side: &Side, address: SocketAddr) -> io::Result<TcpListener> {
+        let _context = runtime.enter();
+        let socket = side.socket(address)?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    }
+
+    /// Takes over a socket that listens already.
+    pub(super) fn adopt(runtime: &Handle, listener: std::net::TcpListener) -> io::Result<TcpListener> {
+        let _context = runtime.enter();
+        rustix::net::sockopt::set_tcp_nodelay(&listener, true)?;
+        listener.set_nonblocking(true)?;
+        TcpListener::from_std(listener)
+    }
+
+    /// Gives each client of `listeners` to `serve`.
+    pub(super) fn serve<F: Future<Output = ()> + Send + 'static>(
+        runtime: &Handle,
+        listeners: Vec<TcpListener>,
+        serve: impl Fn(TcpStream) -> F + Clone + Send + 'static,
+    ) -> Self {
+        let start = |listener: Arc<TcpListener>| {
+            (listener.clone(), runtime.spawn(accept(listener, serve.clone())).abort_handle())
+        };
+        Self { listeners: listeners.into_iter().map(Arc::new).map(start).collect() }
     }
 }
 
@@ -98,6 +123,12 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: Arc<TcpListen
 }
 
 /// Copies both ways until both have ended or either fails.
-pub(super) async fn relay(mut a: impl AsyncRead + AsyncWrite + Unpin, mut b: impl AsyncRead + AsyncWrite + Unpin) {
+pub(crate) async fn relay(mut a: impl AsyncRead + AsyncWrite + Unpin, mut b: impl AsyncRead + AsyncWrite + Unpin) {
     let _ = tokio::io::copy_bidirectional_with_sizes(&mut a, &mut b, BUFFER, BUFFER).await;
+}
+
+/// Makes dropping `client` reset its connection. It has been accepted already, so it is too late to refuse it, and this
+/// comes closest.
+pub(super) fn reset(client: &TcpStream) {
+    let _ = rustix::net::sockopt::set_socket_linger(client, Some(Duration::ZERO));
 }

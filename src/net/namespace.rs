@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::channel::Channel;
@@ -29,11 +30,19 @@ pub(super) enum Side {
 }
 
 impl Side {
+    fn new_socket(&self, kind: Kind) -> io::Result<OwnedFd> {
+        match self {
+            Self::Host => kind.socket(),
+            Self::Inside(namespace) => namespace.socket(kind),
+        }
+    }
+
+    pub fn datagram_socket(&self) -> io::Result<OwnedFd> {
+        self.new_socket(Kind::Udp4)
+    }
+
     pub fn socket(&self, address: SocketAddr) -> io::Result<TcpSocket> {
-        let socket = match self {
-            Self::Host => tcp_socket(address.is_ipv6())?,
-            Self::Inside(namespace) => namespace.socket(address.is_ipv6())?,
-        };
+        let socket = self.new_socket(if address.is_ipv6() { Kind::Tcp6 } else { Kind::Tcp4 })?;
         // The programs at both ends have already chosen when to send, so no more delay is added. Accepted sockets
         // inherit this option.
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
@@ -54,9 +63,22 @@ impl Side {
     }
 }
 
-fn tcp_socket(v6: bool) -> io::Result<OwnedFd> {
-    let family = if v6 { AddressFamily::INET6 } else { AddressFamily::INET };
-    Ok(rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Kind {
+    Tcp4,
+    Tcp6,
+    Udp4,
+}
+
+impl Kind {
+    fn socket(self) -> io::Result<OwnedFd> {
+        let (family, kind) = match self {
+            Self::Tcp4 => (AddressFamily::INET, SocketType::STREAM),
+            Self::Tcp6 => (AddressFamily::INET6, SocketType::STREAM),
+            Self::Udp4 => (AddressFamily::INET, SocketType::DGRAM),
+        };
+        Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+    }
 }
 
 /// The host's handle on the socket helper. Dropping it ends the helper.
@@ -74,13 +96,13 @@ impl Namespace {
         // The command still holds the helper's end of the channel, which would hide the helper's exit.
         drop(command);
         let namespace = Self { channel: Mutex::new(channel), helper };
-        namespace.socket(false)?;
+        namespace.socket(Kind::Tcp4)?;
         Ok(namespace)
     }
 
-    fn socket(&self, v6: bool) -> io::Result<OwnedFd> {
+    fn socket(&self, kind: Kind) -> io::Result<OwnedFd> {
         let channel = self.channel.lock();
-        channel.send(&v6, &[])?;
+        channel.send(&kind, &[])?;
         let socket = channel.receive::<()>().ok().and_then(|((), mut sockets)| sockets.pop());
         socket.ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, "no socket could be made in the sandbox"))
     }
@@ -94,7 +116,7 @@ impl Drop for Namespace {
 }
 
 /// Runs the socket helper. It enters the namespaces of `pid`, and answers each request with a new socket, or with none
-/// if that kind cannot be created. A request says whether the socket is for IPv6.
+/// if that kind cannot be created.
 pub(crate) fn serve_sockets(pid: u32) -> io::Result<()> {
     let theirs = |kind| format!("/proc/{pid}/ns/{kind}");
     let shared = |kind| io::Result::Ok(fs::read_link(theirs(kind))? == fs::read_link(format!("/proc/self/ns/{kind}"))?);
@@ -109,8 +131,8 @@ pub(crate) fn serve_sockets(pid: u32) -> io::Result<()> {
     raise_loopback()?;
 
     let host = Channel::of_stage()?;
-    while let Ok((v6, _)) = host.receive() {
-        host.send(&(), &Vec::from_iter(tcp_socket(v6).as_ref().map(AsFd::as_fd)))?;
+    while let Ok((kind, _)) = host.receive::<Kind>() {
+        host.send(&(), &Vec::from_iter(kind.socket().as_ref().map(AsFd::as_fd)))?;
     }
     Ok(())
 }

@@ -1,13 +1,13 @@
-//! The HTTP proxy through which a sandbox reaches the listed hosts.
+//! The HTTP proxy for programs that follow the proxy variables.
 //!
 //! It opens a tunnel for each CONNECT request, which is how clients send HTTPS, and it passes plain HTTP requests on.
-//! It never decrypts anything.
+//! It decrypts nothing itself, but gives what is meant for a bound host to the broker.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use http_body_util::{Either, Empty, Full};
-use hyper::body::{Body, Bytes, Incoming};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::upgrade::OnUpgrade;
@@ -15,16 +15,18 @@ use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 
-use super::bridge::relay;
-use super::route::{Failure, Route, Router, Target};
-
-type Answer = Response<Either<Incoming, Full<Bytes>>>;
+use super::bridge::{Stream, relay, reset};
+use super::capture::Capture;
+use super::owner::Caller;
+use super::route::{Body, Cause, Failure, Route, Router, Target, Visit, send};
 
 /// What a client's connection is joined to once it has stopped speaking HTTP.
 enum FarEnd {
-    Socket(TcpStream),
+    Stream(Stream),
     Upgrade(OnUpgrade),
+    Broker,
 }
 
 /// Headers that concern only one connection, which a proxy must not pass on. Those that frame the body are not listed,
@@ -32,76 +34,106 @@ enum FarEnd {
 const HOP_HEADERS: [&str; 6] =
     ["connection", "proxy-connection", "keep-alive", "proxy-authorization", "proxy-authenticate", "upgrade"];
 
-pub(super) async fn serve(client: TcpStream, router: Arc<Router>) {
-    let tunnel = Mutex::new(None);
-    let service = hyper::service::service_fn(|mut request: Request<Incoming>| {
-        let (router, tunnel) = (&router, &tunnel);
-        async move {
-            let near = hyper::upgrade::on(&mut request);
-            let (answer, far) = answer(request, router).await.unwrap_or_else(|failure| (explained(failure), None));
-            *tunnel.lock() = far.map(|far| (near, far));
-            Ok::<_, Infallible>(answer)
-        }
-    });
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).half_close(true).preserve_header_case(true).auto_date_header(false);
-    let _ = server.serve_connection(TokioIo::new(client), service).with_upgrades().await;
+struct Client {
+    capture: Arc<Capture>,
+    caller: Caller,
+    /// The target of the latest request that was passed on.
+    target: watch::Sender<Option<Target>>,
+    tunnel: Mutex<Option<(OnUpgrade, FarEnd, Visit)>>,
+}
 
-    let Some((near, far)) = tunnel.into_inner() else { return };
-    let Ok(near) = near.await.map(TokioIo::new) else { return };
-    match far {
-        FarEnd::Socket(server) => relay(near, server).await,
-        FarEnd::Upgrade(upgrade) => {
-            if let Ok(server) = upgrade.await {
-                relay(near, TokioIo::new(server)).await;
+pub(super) async fn serve(stream: TcpStream, capture: Arc<Capture>) {
+    let Some(caller) = capture.caller_of(&stream).await else { return reset(&stream) };
+    let client = Client { capture, caller, target: watch::Sender::default(), tunnel: Mutex::default() };
+    tokio::select! {
+        () = client.converse(stream) => {}
+        () = withdrawn(&client.capture.router, client.target.subscribe()) => {}
+    }
+}
+
+/// Returns once the latest of `targets` has been taken off the list.
+async fn withdrawn(router: &Router, mut targets: watch::Receiver<Option<Target>>) {
+    loop {
+        let latest = targets.borrow_and_update().clone();
+        tokio::select! {
+            Some(()) = async { Some(router.withdrawn(latest.as_ref()?).await) } => return,
+            _ = targets.changed() => {}
+        }
+    }
+}
+
+impl Client {
+    async fn converse(&self, stream: TcpStream) {
+        let service = hyper::service::service_fn(|request| async move {
+            Ok::<_, Infallible>(self.answer(request).await.unwrap_or_else(explained))
+        });
+        let mut server = hyper::server::conn::http1::Builder::new();
+        server.timer(TokioTimer::new()).half_close(true).preserve_header_case(true).auto_date_header(false);
+        let _ = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
+
+        let Some((near, far, visit)) = self.tunnel.lock().take() else { return };
+        let Ok(near) = near.await.map(TokioIo::new) else { return };
+        match far {
+            FarEnd::Stream(server) => relay(near, server).await,
+            FarEnd::Broker => self.capture.intercept(Box::new(near), visit).await,
+            FarEnd::Upgrade(upgrade) => {
+                if let Ok(server) = upgrade.await {
+                    relay(near, TokioIo::new(server)).await;
+                }
             }
         }
     }
-}
 
-async fn answer(request: Request<Incoming>, router: &Router) -> Result<(Answer, Option<FarEnd>), Failure> {
-    let target = target(&request).map_err(|reason| {
-        router.refuse(request.uri().host().unwrap_or("a request with no host"), "network.allow", reason)
-    })?;
-    let route = router.open(&target).await?;
-    let result = if target.tunnel { tunnel(route, &target).await } else { pass_on(request, route, &target).await };
-    result.map_err(|cause| Failure::Unreachable(format!("cannot reach {target}: {cause}")))
-}
-
-fn target(request: &Request<Incoming>) -> Result<Target, &'static str> {
-    let uri = request.uri();
-    let tunnel = request.method() == Method::CONNECT;
-    if !tunnel && uri.scheme_str() != Some("http") {
-        return Err("this proxy takes CONNECT, and requests for a whole http:// URL");
+    async fn answer(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Failure> {
+        let router = &self.capture.router;
+        let target = target(&request, router).map_err(|reason| {
+            let host = request.uri().host().unwrap_or("a request with no host");
+            router.refuse(host, "network.allow", reason, &self.caller)
+        })?;
+        router.check(&target, &self.caller)?;
+        self.target.send_replace(Some(target.clone()));
+        let (is_bound, is_tunnel) = (router.is_bound(&target), request.method() == Method::CONNECT);
+        let visit = Visit { target, caller: self.caller.clone() };
+        if let Some(broker) = self.capture.broker.clone().filter(|_| is_bound && !is_tunnel) {
+            return Ok(broker.answer(request, visit).await);
+        }
+        let near = hyper::upgrade::on(&mut request);
+        let (answer, far) = if is_bound {
+            (Response::default(), Some(FarEnd::Broker))
+        } else if is_tunnel {
+            (Response::default(), Some(FarEnd::Stream(router.connect(&visit, true).await?)))
+        } else {
+            let route = router.open(&visit, Some("http")).await?;
+            pass_on(request, route, &visit.target).await.map_err(|cause| Failure::unreachable(&visit.target, cause))?
+        };
+        *self.tunnel.lock() = far.map(|far| (near, far, visit));
+        Ok(answer)
     }
+}
+
+fn target(request: &Request<Incoming>, router: &Router) -> Result<Target, &'static str> {
+    const FORMS: &str = "this proxy takes CONNECT, and requests for a whole http:// URL";
+    let uri = request.uri();
+    let usual_port = match uri.scheme_str() {
+        _ if request.method() == Method::CONNECT => None,
+        Some("http") => Some(80),
+        Some("https") => Some(443),
+        _ => return Err(FORMS),
+    };
     if request.method() == Method::TRACE {
         return Err("TRACE could bring back the credentials of an upstream proxy");
     }
-    let port = uri.port_u16().or((!tunnel).then_some(80)).ok_or("CONNECT needs a port")?;
-    Ok(Target { machine: uri.host().unwrap_or_default().parse()?, port, tunnel })
+    let port = uri.port_u16().or(usual_port).ok_or("CONNECT needs a port")?;
+    let target = Target { machine: uri.host().unwrap_or_default().parse()?, port };
+    // Some clients, such as axios, leave TLS to the proxy. Only the broker speaks it.
+    if usual_port == Some(443) && !router.is_bound(&target) { Err(FORMS) } else { Ok(target) }
 }
 
-type Outcome = Result<(Answer, Option<FarEnd>), Box<dyn std::error::Error + Send + Sync>>;
-
-async fn tunnel(route: Route, target: &Target) -> Outcome {
-    let far = match route {
-        Route::Direct(server) => FarEnd::Socket(server),
-        Route::Upstream(proxy, credentials) => {
-            let mut request = Request::connect(target.to_string()).header(header::HOST, target.to_string());
-            if let Some(credentials) = credentials {
-                request = request.header(header::PROXY_AUTHORIZATION, credentials);
-            }
-            let response = send(proxy, request.body(Empty::<Bytes>::new())?).await?;
-            if !response.status().is_success() {
-                return Err(format!("the upstream proxy answered {}", response.status()).into());
-            }
-            FarEnd::Upgrade(hyper::upgrade::on(response))
-        }
-    };
-    Ok((Response::new(Either::Right(Full::default())), Some(far)))
-}
-
-async fn pass_on(mut request: Request<Incoming>, route: Route, target: &Target) -> Outcome {
+async fn pass_on(
+    mut request: Request<Incoming>,
+    route: Route,
+    target: &Target,
+) -> Result<(Response<Body>, Option<FarEnd>), Cause> {
     // The server is told the name that was checked, whatever the client's own header said.
     let host = if target.port == 80 { target.machine.to_string() } else { target.to_string() };
     let path = request.uri().path_and_query().map_or("/", |path| path.as_str()).to_owned();
@@ -120,23 +152,12 @@ async fn pass_on(mut request: Request<Incoming>, route: Route, target: &Target) 
     strip_hop_headers(response.headers_mut());
     let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     let far = switched.then(|| FarEnd::Upgrade(hyper::upgrade::on(&mut response)));
-    Ok((response.map(Either::Left), far))
-}
-
-async fn send<B>(stream: TcpStream, request: Request<B>) -> hyper::Result<Response<Incoming>>
-where
-    B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
-{
-    let mut client = hyper::client::conn::http1::Builder::new();
-    let (mut sender, connection) =
-        client.preserve_header_case(true).title_case_headers(true).handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection.with_upgrades());
-    sender.send_request(request).await
+    Ok((response.map(|body| body.map_err(Cause::from).boxed_unsync()), far))
 }
 
 /// Removes the headers that must not be passed on. An upgrade is kept only if it is to WebSocket, because after an
-/// upgrade to HTTP/2 a client could name other hosts without the proxy seeing it.
-fn strip_hop_headers(headers: &mut HeaderMap) {
+/// upgrade to HTTP/2 a client could name other hosts without the proxy seeing it. Returns whether one is kept.
+pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) -> bool {
     let websocket = headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
     for name in HOP_HEADERS {
         headers.remove(name);
@@ -145,19 +166,16 @@ fn strip_hop_headers(headers: &mut HeaderMap) {
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
     }
+    websocket
 }
 
 /// Turns a failure into a response. The reason goes in the status line as well as the body, since most clients show
 /// only the status line of a failed CONNECT.
-fn explained(failure: Failure) -> Answer {
-    let (status, text) = match failure {
-        Failure::Refused(text) => (StatusCode::FORBIDDEN, format!("veilfs: {text}")),
-        Failure::Unreachable(text) => (StatusCode::BAD_GATEWAY, format!("veilfs: {text}")),
-    };
-    let mut response = Response::new(Either::Right(Full::from(format!("{text}\n"))));
-    *response.status_mut() = status;
+fn explained(failure: Failure) -> Response<Body> {
+    let mut response = Response::new(Full::from(format!("{failure}\n")).map_err(Cause::from).boxed_unsync());
+    *response.status_mut() = failure.status();
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    if let Ok(reason) = ReasonPhrase::try_from(text) {
+    if let Ok(reason) = ReasonPhrase::try_from(failure.to_string()) {
         response.extensions_mut().insert(reason);
     }
     response

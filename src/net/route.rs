@@ -1,34 +1,67 @@
-//! Checks the target of a proxy request against the list of hosts, and connects to it.
-//!
-//! If the user's environment names an upstream proxy, the connection goes through that.
+//! Checks where a sandbox wants to go against the list of hosts, and connects there.
 
 use std::fmt;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
 
-use hyper::Uri;
-use hyper::header::HeaderValue;
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use http_body_util::Empty;
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::{Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 
-use super::address;
+use super::bridge::Stream;
 use super::namespace::Side;
+use super::owner::{self, Caller};
+use super::{address, upstream};
 use crate::audit::{Action, Event, Log};
 use crate::policy::network::{Host, Machine};
 
-/// What a client asked for.
-pub(super) struct Target {
+pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, Cause>;
+pub(crate) type Later<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// What serves the bound hosts in place of a plain connection.
+pub(crate) trait Interceptor: Send + Sync {
+    fn serve(self: Arc<Self>, client: Stream, visit: Visit) -> Later<()>;
+
+    /// Answers a request for a whole URL that came to the proxy.
+    fn answer(self: Arc<Self>, request: Request<Incoming>, visit: Visit) -> Later<Response<Body>>;
+}
+
+/// Where a client wants to go.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Target {
     pub machine: Machine,
     pub port: u16,
-    /// Whether the request is a CONNECT, and not plain HTTP.
-    pub tunnel: bool,
+}
+
+impl Target {
+    pub fn is_loopback(&self) -> bool {
+        super::addresses(&self.machine, self.port).iter().any(|address| address.ip().is_loopback())
+    }
+
+    pub fn is_in(&self, hosts: &[Host]) -> bool {
+        hosts.iter().any(|host| host.admits(&self.machine, self.port))
+    }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.machine, self.port)
     }
+}
+
+/// A target, and the program that wants to go there.
+#[derive(Clone)]
+pub(crate) struct Visit {
+    pub target: Target,
+    pub caller: Caller,
 }
 
 /// An open connection towards a target.
@@ -39,54 +72,139 @@ pub(super) enum Route {
 }
 
 /// Why no connection was made, worded for the agent.
-pub(super) enum Failure {
+#[derive(Clone, Debug)]
+pub(crate) enum Failure {
     Refused(String),
     Unreachable(String),
 }
 
-pub(super) struct Router {
-    hosts: Vec<Host>,
-    upstream: Matcher,
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Refused(text) | Self::Unreachable(text)) = self;
+        write!(f, "veilfs: {text}")
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl Failure {
+    pub fn status(&self) -> StatusCode {
+        if matches!(self, Self::Refused(_)) { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY }
+    }
+
+    pub fn unreachable(target: &Target, cause: impl fmt::Display) -> Self {
+        Self::Unreachable(format!("cannot reach {target}: {cause}"))
+    }
+}
+
+pub(crate) struct Router {
+    /// `None` on a shared network, where every host is in reach.
+    hosts: watch::Sender<Option<Vec<Host>>>,
+    /// The hosts of the brokered secrets. They are in reach without being on the list.
+    pub(super) bound: Vec<Host>,
     log: Log,
 }
 
 impl Router {
-    pub fn new(hosts: Vec<Host>, log: Log) -> Self {
-        Self { hosts, upstream: Matcher::from_env(), log }
+    pub(super) fn new(hosts: Option<Vec<Host>>, bound: Vec<Host>, log: Log) -> Self {
+        Self { hosts: watch::Sender::new(hosts), bound, log }
     }
 
-    pub async fn open(&self, target: &Target) -> Result<Route, Failure> {
-        // The list is checked before any DNS look-up, since the name in a look-up could itself carry data out.
-        if !self.hosts.iter().any(|host| host.admits(&target.machine, target.port)) {
-            return Err(self.refuse(&target.to_string(), "network.allow", "it is not on the policy's list of hosts"));
+    pub(super) fn set_hosts(&self, hosts: Vec<Host>) {
+        self.hosts.send_replace(Some(hosts));
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.hosts.borrow().is_none()
+    }
+
+    pub(super) fn is_bound(&self, target: &Target) -> bool {
+        target.is_in(&self.bound)
+    }
+
+    pub(super) fn admits(&self, target: &Target) -> bool {
+        self.is_bound(target) || self.hosts.borrow().as_ref().is_none_or(|hosts| target.is_in(hosts))
+    }
+
+    pub(super) fn check(&self, target: &Target, caller: &Caller) -> Result<(), Failure> {
+        if self.admits(target) {
+            return Ok(());
         }
-        if let Some(proxy) = self.upstream_for(target) {
+        Err(self.refuse(&target.to_string(), "network.allow", "it is not on the policy's list of hosts", caller))
+    }
+
+    /// Returns once `target` has been taken off the list.
+    pub(super) async fn withdrawn(&self, target: &Target) {
+        let mut changes = self.hosts.subscribe();
+        while self.admits(target) && changes.changed().await.is_ok() {}
+    }
+
+    /// Does `work`, unless `target` is taken off the list first.
+    pub(super) async fn while_admitted(&self, target: &Target, work: impl Future<Output = ()>) {
+        tokio::select! {
+            biased;
+            () = self.withdrawn(target) => {}
+            () = work => {}
+        }
+    }
+
+    /// Connects to the target, or to the user's own proxy for URLs of `scheme`.
+    pub(super) async fn open(&self, visit: &Visit, scheme: Option<&str>) -> Result<Route, Failure> {
+        let Visit { target, caller } = visit;
+        // The list is checked before any DNS look-up, since the name in a look-up could itself carry data out.
+        self.check(target, caller)?;
+        let scheme = scheme.filter(|_| !target.is_loopback());
+        if let Some(proxy) = scheme.and_then(|scheme| upstream::proxy_for(scheme, &target.machine, target.port)) {
             let stream = connect_upstream(proxy.uri()).await;
             let failed = |cause| Failure::Unreachable(format!("cannot reach the upstream proxy: {cause}"));
             return Ok(Route::Upstream(stream.map_err(failed)?, proxy.basic_auth().cloned()));
         }
-        let failed = |cause| Failure::Unreachable(format!("cannot reach {target}: {cause}"));
+        let failed = |cause| Failure::unreachable(target, cause);
         let addresses = resolve(&target.machine, target.port).await.map_err(failed)?;
-        if let Some(private) = address::forbidden(&addresses, &self.hosts) {
+        // A host that the user has bound a secret to by its full name is often a private one, such as a database.
+        let is_named =
+            self.bound.iter().any(|host| host.exact().is_some() && host.admits(&target.machine, target.port));
+        let forbidden = self.hosts.borrow().as_ref().and_then(|hosts| address::forbidden(&addresses, hosts));
+        if let Some(private) = forbidden.filter(|_| !is_named) {
             let reason = format!("it leads to the private address {private}, which is not on the list itself");
-            return Err(self.refuse(&target.to_string(), "private address", &reason));
+            return Err(self.refuse(&target.to_string(), "private address", &reason, caller));
         }
         // This connects to the very addresses that were checked, because a second look-up could give others.
         Ok(Route::Direct(Side::Host.connect(&addresses).await.map_err(failed)?))
     }
 
-    /// Logs a refusal. `target` is the host and port alone: a path or a query may hold a secret.
-    pub fn refuse(&self, target: &str, rule: &str, reason: &str) -> Failure {
-        self.log.record(Event::own(Action::Refused, "connect", Path::new(target), rule, b""));
+    /// Returns a stream of bytes to and from the target. If `proxied`, it goes through the user's own proxy.
+    pub async fn connect(&self, visit: &Visit, proxied: bool) -> Result<Stream, Failure> {
+        match self.open(visit, proxied.then_some("https")).await? {
+            Route::Direct(server) => Ok(Box::new(server)),
+            Route::Upstream(proxy, credentials) => {
+                tunnel(proxy, credentials, &visit.target).await.map_err(|it| Failure::unreachable(&visit.target, it))
+            }
+        }
+    }
+
+    /// Connects straight to a server that will get a secret without having shown a certificate. If the server is on this
+    /// machine, it must be known not to be a sandbox's.
+    pub async fn connect_unverified(&self, visit: &Visit) -> Result<Stream, Failure> {
+        let (Route::Direct(server) | Route::Upstream(server, _)) = self.open(visit, None).await?;
+        let failed = |cause| Failure::unreachable(&visit.target, cause);
+        let (here, there) = (server.local_addr().map_err(failed)?, server.peer_addr().map_err(failed)?);
+        let is_local = there.ip().is_loopback() || there.ip() == here.ip();
+        if is_local && !tokio::task::spawn_blocking(move || owner::is_outside_server(there)).await.unwrap_or(false) {
+            let reason = "the server there may be a sandbox's own, so it gets no secret; start it outside the sandbox";
+            return Err(self.refuse(&visit.target.to_string(), "a sandbox's server", reason, &visit.caller));
+        }
+        Ok(Box::new(server))
+    }
+
+    /// Logs a refused connection. `target` is the host and port alone: a path or a query may hold a secret.
+    pub(super) fn refuse(&self, target: &str, rule: &str, reason: &str, caller: &Caller) -> Failure {
+        self.record(Action::Refused, "connect", target, rule, caller);
         Failure::Refused(format!("refused {target}: {reason}"))
     }
 
-    fn upstream_for(&self, target: &Target) -> Option<Intercept> {
-        if super::addresses(&target.machine, target.port).iter().any(|address| address.ip().is_loopback()) {
-            return None;
-        }
-        let scheme = if target.tunnel { "https" } else { "http" };
-        self.upstream.intercept(&format!("{scheme}://{target}").parse().ok()?)
+    pub fn record(&self, action: Action, op: &'static str, target: &str, rule: &str, caller: &Caller) {
+        self.log.record(Event { pid: caller.pid, ..Event::own(action, op, Path::new(target), rule, &caller.command) });
     }
 }
 
@@ -103,4 +221,28 @@ async fn connect_upstream(proxy: &Uri) -> io::Result<TcpStream> {
     }
     let machine = proxy.host().unwrap_or_default().parse().map_err(io::Error::other)?;
     Side::Host.connect(&resolve(&machine, proxy.port_u16().unwrap_or(80)).await?).await
+}
+
+async fn tunnel(proxy: TcpStream, credentials: Option<HeaderValue>, target: &Target) -> Result<Stream, Cause> {
+    let mut request = Request::connect(target.to_string()).header(header::HOST, target.to_string());
+    if let Some(credentials) = credentials {
+        request = request.header(header::PROXY_AUTHORIZATION, credentials);
+    }
+    let response = send(proxy, request.body(Empty::<Bytes>::new())?).await?;
+    if !response.status().is_success() {
+        return Err(format!("the upstream proxy answered {}", response.status()).into());
+    }
+    Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+}
+
+/// Sends one request on a connection of its own.
+pub(super) async fn send<B>(stream: TcpStream, request: Request<B>) -> hyper::Result<Response<Incoming>>
+where
+    B: hyper::body::Body<Data = Bytes, Error: Into<Cause>> + Send + 'static,
+{
+    let mut client = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) =
+        client.preserve_header_case(true).title_case_headers(true).handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    sender.send_request(request).await
 }

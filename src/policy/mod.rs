@@ -9,6 +9,7 @@
 
 mod alerts;
 pub(crate) mod baseline;
+pub(crate) mod broker;
 pub(crate) mod commands;
 mod encrypted;
 pub(crate) mod floor;
@@ -49,6 +50,7 @@ pub(crate) struct Policy {
     pub network: network::Network,
     pub commands: commands::Commands,
     pub tasks: tasks::Tasks,
+    pub broker: broker::Broker,
     pub alerts: alerts::Alerts,
     pub floor: floor::Floor,
     /// The user's policy files as they were read, including those that could exist and do not.
@@ -80,6 +82,7 @@ struct Layer {
     commands: commands::Layer,
     secrets: tasks::SecretsLayer,
     tasks: tasks::Layer,
+    broker: broker::Layer,
     alerts: alerts::Layer,
 }
 
@@ -245,6 +248,7 @@ impl Policy {
         self.sandbox.apply(layer.sandbox, layer.agents, origin)?;
         self.network.apply(layer.network, origin)?;
         self.commands.apply(layer.commands, origin)?;
+        self.broker.apply(layer.broker, origin);
         self.tasks.apply(layer.tasks, layer.secrets, origin)?;
         self.alerts.apply(layer.alerts, origin)?;
         if origin.trusted {

@@ -128,7 +128,21 @@ impl Host {
             }
             (listed, _) => listed == machine,
         };
-        named && self.port.map_or(WEB_PORTS.contains(&port), |listed| listed == port)
+        named && self.admits_port(port)
+    }
+
+    pub fn admits_port(&self, port: u16) -> bool {
+        self.port.map_or(WEB_PORTS.contains(&port), |listed| listed == port)
+    }
+
+    /// The machine that the entry names, or below whose name it admits others.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// The one machine that the entry admits, unless it starts with `*.`.
+    pub fn exact(&self) -> Option<&Machine> {
+        (!self.below).then_some(&self.machine)
     }
 
     /// Whether this entry admits everything that `other` does.

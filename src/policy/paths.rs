@@ -3,6 +3,7 @@
 //! The rules are gitignore patterns, and they look only at a path's name, never at the file. [`Paths::verdict`] is
 //! called for nearly every request, so it caches its results for directories and for files that no rule matches.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -202,6 +203,19 @@ impl Paths {
     /// Shows `path` whatever the rules so far say of it, unless they are the floor's.
     pub fn show(&mut self, path: &Path, source: &str) -> Result<()> {
         self.push(Kind::Show, vec![Rule { pattern: literal(path), source: source.into() }], Path::new(""))
+    }
+
+    /// Shows `files` read-only and as they are. Of a hidden directory on the way to one, nothing else is shown.
+    pub fn unmask(&mut self, files: &BTreeSet<PathBuf>) -> Result<()> {
+        let is_hidden = |dir: &&Path| *dir != Path::new("") && self.verdict(dir, true).cover == Cover::Hidden;
+        let dirs: BTreeSet<_> = files.iter().flat_map(|file| file.ancestors().skip(1)).filter(is_hidden).collect();
+        let dirs = dirs.into_iter().flat_map(|dir| [(Kind::Show, literal(dir)), (Kind::Hide, literal(dir) + "/*")]);
+        let kinds = [Kind::Show, Kind::Unscanned, Kind::ReadOnly];
+        for (kind, pattern) in dirs.chain(files.iter().flat_map(|file| kinds.map(|kind| (kind, literal(file))))) {
+            self.push(kind, vec![Rule { pattern, source: "the task's files".into() }], Path::new(""))?;
+        }
+        self.scanned.retain(|file| !files.contains(file));
+        Ok(())
     }
 
     pub fn keep_scanned(&mut self, files: Vec<PathBuf>) {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::broker::{Binding, Call, SecretName, Slot};
 use super::network::Host;
 use super::sandbox::{Name, Place, is_variable_name};
 use super::{Origin, Pattern, Policy};
@@ -24,6 +26,14 @@ pub(crate) struct Task {
     pub command: Vec<String>,
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// The secrets for which the task gets placeholders, and which the broker sends for it.
+    #[serde(default)]
+    pub r#use: Vec<SecretName>,
+    /// The files whose real content the task can read.
+    #[serde(default)]
+    pub files: Vec<Place>,
+    /// The directory in which the command starts.
+    pub cwd: Option<Place>,
     /// Environment variables that are not secret.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -55,6 +65,13 @@ impl Default for Arguments {
     }
 }
 
+impl Place {
+    /// Reads this as a path in the project. As in `[paths]`, a leading / stands for the project.
+    pub fn inside(&self) -> PathBuf {
+        self.0.split('/').filter(|part| !["", "."].contains(part)).collect()
+    }
+}
+
 impl Task {
     /// The first argument that the task does not take.
     pub fn refused<'a>(&self, arguments: &'a [OsString]) -> Option<&'a OsString> {
@@ -77,6 +94,10 @@ impl Task {
             Some(format!("{name} is not a name in [secrets]"))
         } else if !self.env.keys().all(|name| is_variable_name(name)) {
             Some("a key of env is not a variable's name".into())
+        } else if let Some(name) = self.r#use.iter().find(|name| self.secrets.contains(&name.0)) {
+            Some(format!("{} is in both secrets and use; the task gets either its value or a placeholder", name.0))
+        } else if let Some(place) = self.files.iter().chain(&self.cwd).find(|it| outside(it) || it.0.contains('*')) {
+            Some(format!("files and cwd take paths in the project, with no * or .., and not `{}`", shown(&place.0)))
         } else if let Some(place) = self.pinned.iter().find(outside) {
             Some(format!("the pinned path `{}` is not relative to the project", shown(&place.0)))
         } else {
@@ -95,6 +116,10 @@ pub(super) struct RawSource {
     dotenv: Option<Place>,
     key: Option<String>,
     env: Option<String>,
+    hosts: Option<Vec<Host>>,
+    #[serde(default)]
+    send: Vec<Slot>,
+    allow: Option<Vec<Call>>,
 }
 
 /// Where a secret comes from.
@@ -106,7 +131,16 @@ pub(crate) enum Source {
 }
 
 impl RawSource {
-    fn checked(self) -> Result<Source, &'static str> {
+    fn checked(mut self) -> Result<(Source, Binding), &'static str> {
+        if self.hosts.as_ref().is_some_and(Vec::is_empty) {
+            return Err("its list of hosts is empty; name one, or leave the key out");
+        }
+        let (hosts, send) = (self.hosts.take().unwrap_or_default(), std::mem::take(&mut self.send));
+        let binding = Binding { hosts, send, allow: self.allow.take() };
+        Ok((self.source()?, binding))
+    }
+
+    fn source(self) -> Result<Source, &'static str> {
         if self.command.is_none() && (self.directory.is_some() || self.timeout.is_some()) {
             return Err("directory and timeout go with command");
         }
@@ -128,6 +162,8 @@ impl RawSource {
 pub(crate) struct Tasks {
     pub tasks: BTreeMap<Name, Task>,
     pub secrets: BTreeMap<String, Source>,
+    /// Where each of those may be sent when it is brokered.
+    pub bindings: BTreeMap<String, Binding>,
 }
 
 impl Tasks {
@@ -140,8 +176,10 @@ impl Tasks {
             let at = source.span().start;
             let checked =
                 if is_variable_name(&name) { source.into_inner().checked() } else { Err("not a variable's name") };
-            let source = checked.map_err(|problem| origin.error(at, format!("secret {}: {problem}", shown(&name))))?;
-            merged.secrets.insert(name, source);
+            let (source, binding) =
+                checked.map_err(|problem| origin.error(at, format!("secret {}: {problem}", shown(&name))))?;
+            merged.secrets.insert(name.clone(), source);
+            merged.bindings.insert(name, binding);
         }
         for (name, task) in layer {
             if let Some(problem) = task.get_ref().problem(&merged.secrets) {

@@ -60,7 +60,6 @@ impl Kernel {
     }
 
     /// Whether a hook can be given the TCP connections of a sandbox.
-    #[allow(dead_code, reason = "no sandbox has a hook yet")]
     pub fn can_capture() -> bool {
         // At this setting, no process may look into another.
         let closed = std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"3"));

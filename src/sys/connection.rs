@@ -3,7 +3,6 @@
 //!
 //! The supervisor is in `sandbox/connect/`. These types are here so that the code which decides about connections need
 //! not know of sandboxes.
-#![allow(dead_code, reason = "no sandbox has a hook yet")]
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;

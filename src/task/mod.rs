@@ -6,8 +6,10 @@
 //! *runner* process for each task. The runner checks the request, fetches the secrets, acts as the host of the task's
 //! sandbox, and masks the output.
 
+mod brokered;
 mod client;
 mod dispatch;
+mod files;
 mod pins;
 mod ports;
 mod protocol;
@@ -15,6 +17,7 @@ mod runner;
 mod secrets;
 mod streams;
 
+pub(crate) use brokered::{brokered_canary, brokered_for_agent};
 pub(crate) use client::{call, list};
 pub(crate) use dispatch::Dispatcher;
 pub(crate) use pins::{approve, approve_one};

@@ -7,10 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::protocol::Notice;
 use crate::channel::Channel;
-use crate::net::{Bridge, Gateway};
+use crate::net::{Bridge, Gateway, listening_ports};
 
-/// The state of a listening socket in /proc/net/tcp.
-const LISTENING: &str = "0A";
 const MAX_PORTS: usize = 64;
 
 pub(super) struct Ports<'a> {
@@ -27,13 +25,13 @@ pub(super) struct Ports<'a> {
 impl<'a> Ports<'a> {
     /// Must be called before the task starts, since every port that is open by then is taken for the gateway's.
     pub fn new(gateway: &'a Gateway, pid: u32, allowed: Option<&'a [u16]>) -> Self {
-        Self { gateway, pid, allowed, ignored: listening(pid), open: BTreeMap::new() }
+        Self { gateway, pid, allowed, ignored: listening_ports(pid).collect(), open: BTreeMap::new() }
     }
 
     /// Opens and closes ports on this machine's loopback to match the task's, and tells `dispatcher` of each change.
     /// Returns a message for each port that could not be opened.
     pub fn update(&mut self, dispatcher: &Channel) -> Vec<String> {
-        let mut now = listening(self.pid);
+        let mut now: BTreeSet<u16> = listening_ports(self.pid).collect();
         now.retain(|port| !self.ignored.contains(port) && self.allowed.is_none_or(|allowed| allowed.contains(port)));
         let tell = |number, open| drop(dispatcher.send(&Notice::Port { number, open }, &[]));
         for &number in self.open.keys().filter(|port| !now.contains(port)) {
@@ -52,15 +50,4 @@ impl<'a> Ports<'a> {
         }
         problems
     }
-}
-
-fn listening(pid: u32) -> BTreeSet<u16> {
-    let tables =
-        ["tcp", "tcp6"].map(|table| std::fs::read_to_string(format!("/proc/{pid}/net/{table}")).unwrap_or_default());
-    let port = |line: &str| {
-        let mut fields = line.split_whitespace();
-        let (local, state) = (fields.nth(1)?, fields.nth(1)?);
-        u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok().filter(|_| state == LISTENING)
-    };
-    tables.iter().flat_map(|table| table.lines()).filter_map(port).collect()
 }

@@ -16,17 +16,19 @@ use bstr::ByteSlice;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Dispatcher;
+use super::files;
 use super::pins::{Pins, Watch};
 use super::ports::Ports;
 use super::protocol::{Control, Listed, Notice, Reply, Request, Terminal};
 use super::secrets::{Fetcher, Variable};
 use super::streams::{self, Streams};
 use crate::audit::{Action, Event, Log};
+use crate::broker::Bound;
 use crate::channel::Channel;
 use crate::detect::{Engine, Stream};
 use crate::error::{Context, Error, Result};
 use crate::mask::{self, given};
-use crate::policy::sandbox::{Name, Profile};
+use crate::policy::sandbox::{Name, Place, Profile};
 use crate::policy::tasks::Task;
 use crate::project::Project;
 use crate::role::Role;
@@ -81,8 +83,11 @@ fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &
     }
     let pins = Pins { project, places, name, task };
     let watch = pins.check().map_err(refused("tasks.pinned"))?;
-    let secrets = Fetcher { project, places, client, for_agent: dispatcher.for_agent }.fetch(task)?;
-    let running = Running { project, name, task, pins, watch, client, parent };
+    let fetcher = Fetcher { project, places, client: Some(client), for_agent: dispatcher.for_agent };
+    let (variables, brokered) = (fetcher.fetch(task)?, fetcher.brokered(&task.r#use)?);
+    let (project, in_files) = files::give(project, task)?;
+    let secrets = Secrets { variables, in_files, brokered };
+    let running = Running { project: &project, name, task, pins, watch, client, parent };
     running.run(places, arguments, terminal, secrets).map(|status| Reply::Status(status.into_raw()))
 }
 
@@ -107,6 +112,13 @@ fn forms(secrets: &[Variable]) -> Vec<Secret> {
     forms
 }
 
+/// The secrets of a task, by the way in which it gets them.
+struct Secrets {
+    variables: Vec<Variable>,
+    in_files: Vec<Variable>,
+    brokered: Vec<Bound>,
+}
+
 struct Running<'a> {
     project: &'a Project,
     name: &'a Name,
@@ -123,9 +135,15 @@ impl Running<'_> {
         places: &Places,
         arguments: Vec<OsString>,
         terminal: Option<Terminal>,
-        secrets: Vec<Variable>,
+        Secrets { variables, in_files, brokered }: Secrets,
     ) -> Result<ExitStatus> {
         let Self { project, task, .. } = self;
+        let directory = project.root.join(task.cwd.as_ref().map(Place::inside).unwrap_or_default());
+        if let Some(cwd) = task.cwd.as_ref().filter(|_| !directory.is_dir()) {
+            return Err(Error::failure(format!("the task's cwd {} is not a directory of the project", shown(&cwd.0))));
+        }
+        let count = variables.len();
+        let secrets: Vec<_> = variables.into_iter().chain(in_files).collect();
         let forms = forms(&secrets);
         let given: Vec<_> = secrets.into_iter().map(|secret| secret.given).collect();
         let running = project.state.tasks_lock()?;
@@ -135,17 +153,19 @@ impl Running<'_> {
         // Python would write its cache beside a pinned script, which counts as a change.
         let no_cache = self.watch.iter().map(|_| ("PYTHONDONTWRITEBYTECODE".into(), "1".into()));
         let plain = task.env.iter().map(|(name, value)| (name.into(), value.into()));
-        let secret =
-            given.iter().map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
+        let secret = given[..count]
+            .iter()
+            .map(|secret| ((&secret.name).into(), OsStr::from_bytes(secret.value.expose()).into()));
         let spec = Spec {
-            known: Vec::new(),
+            known: given[count..].iter().map(|secret| secret.value.clone()).collect(),
+            brokered,
             also: Vec::new(),
             role: Role::Task,
             home: format!("task-{}", self.name.0),
             profile: &Profile::default(),
             hosts: task.hosts.as_deref().or(project.policy.network.hosts()).map(<[_]>::to_vec),
             command: task.command.iter().map(OsString::from).chain(arguments).collect(),
-            directory: project.root.clone(),
+            directory: directory.components().collect(),
             variables: no_cache.chain(secret).chain(plain).collect(),
         };
         let sandbox = Sandbox::prepare(project, places, spec, streams.task.each_ref().map(AsFd::as_fd))?;
@@ -166,8 +186,7 @@ impl Running<'_> {
             return Err(stopped());
         }
         let log = sandbox.session.log();
-        let ports =
-            sandbox.gateway.as_ref().map(|gateway| Ports::new(gateway, sandbox.pid(), self.task.ports.as_deref()));
+        let ports = sandbox.own_network().map(|gateway| Ports::new(gateway, sandbox.pid(), self.task.ports.as_deref()));
         let (done, running) = std::io::pipe().context(|| "cannot create a pipe")?;
         self.client
             .send(&Reply::Started, &client.each_ref().map(AsFd::as_fd))

@@ -48,7 +48,7 @@ pub(super) struct Fetcher<'a> {
     pub project: &'a Project,
     pub places: &'a Places,
     /// A command that fetches a secret is killed if this client goes away.
-    pub client: &'a Channel,
+    pub client: Option<&'a Channel>,
     pub for_agent: bool,
 }
 
@@ -56,26 +56,28 @@ impl Fetcher<'_> {
     pub fn fetch(&self, task: &Task) -> Result<Vec<Variable>> {
         let mut variables = Vec::new();
         for (name, source) in sources(self.project, task) {
-            let fail = |cause| Error::failure(format!("cannot get the secret {name}: {cause}"));
-            let one = |value| vec![Variable::named(name, value)];
-            let found = match source {
-                Source::Command { command, directory, timeout } => {
-                    self.run(command, directory.as_ref(), *timeout).map(one)
-                }
-                Source::Dotenv { file, key } => self.read_dotenv(name, file, key.as_deref()),
-                Source::Variable(variable) => {
-                    host_variable(variable).map(one).ok_or_else(|| format!("{variable} is not set"))
-                }
-            };
-            for variable in found.map_err(fail)? {
-                let value = variable.given.value.expose();
-                if value.contains(&0) || value.len() > MAX_VALUE {
-                    return Err(fail("a variable cannot hold a NUL byte or more than 127 KiB".into()));
-                }
-                variables.push(variable);
-            }
+            variables.extend(self.fetch_one(name, source)?);
         }
+        // A task that gets a whole dotenv file still has only a placeholder for what it uses through the broker.
+        variables.retain(|variable| !task.r#use.iter().any(|used| used.0 == variable.given.name));
         Ok(variables)
+    }
+
+    pub(super) fn fetch_one(&self, name: &str, source: &Source) -> Result<Vec<Variable>> {
+        let fail = |cause| Error::failure(format!("cannot get the secret {name}: {cause}"));
+        let one = |value| vec![Variable::named(name, value)];
+        let found = match source {
+            Source::Command { command, directory, timeout } => self.run(command, directory.as_ref(), *timeout).map(one),
+            Source::Dotenv { file, key } => self.read_dotenv(name, file, key.as_deref()),
+            Source::Variable(variable) => {
+                host_variable(variable).map(one).ok_or_else(|| format!("{variable} is not set"))
+            }
+        };
+        let found = found.map_err(fail)?;
+        if found.iter().map(|it| it.given.value.expose()).any(|value| value.contains(&0) || value.len() > MAX_VALUE) {
+            return Err(fail("a variable cannot hold a NUL byte or more than 127 KiB".into()));
+        }
+        Ok(found)
     }
 
     /// Reads one value from a dotenv file. If no key is given and the file has none called `name`, all its entries are
@@ -153,11 +155,11 @@ impl Fetcher<'_> {
             let mut ready = [
                 PollFd::from_borrowed_fd(readable, PollFlags::IN),
                 PollFd::new(&exit, PollFlags::IN),
-                PollFd::new(self.client, PollFlags::RDHUP),
+                PollFd::from_borrowed_fd(self.client.map_or(exit.as_fd(), AsFd::as_fd), PollFlags::RDHUP),
             ];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, Some(&left)))?;
             match (ready.map(|fd| !fd.revents().is_empty()), &mut pipe) {
-                ([_, _, true], _) => return Err(io::Error::other("was given up")),
+                ([_, _, true], _) if self.client.is_some() => return Err(io::Error::other("was given up")),
                 ([true, ..], Some(open)) => match open.read(&mut output[length..])? {
                     0 => pipe = None,
                     more if length + more > MAX_VALUE => return Err(io::Error::other("printed more than 127 KiB")),
@@ -173,7 +175,7 @@ impl Fetcher<'_> {
 }
 
 /// The policy's rules, for finding secrets. No placeholder is made with them, so any hash key will do.
-fn rules(project: &Project) -> Result<Engine> {
+pub(super) fn rules(project: &Project) -> Result<Engine> {
     project.policy.redact.engine([0; 32])
 }
 
@@ -230,15 +232,21 @@ fn named_files(words: &[String], root: &Path) -> Vec<PathBuf> {
     paths.filter(|path| inside(path) && path.symlink_metadata().is_ok_and(|found| !found.is_dir())).collect()
 }
 
-/// The project's files that are run or read outside any sandbox to get the task's secrets.
-pub(super) fn project_files(project: &Project, places: &Places, task: &Task) -> Vec<PathBuf> {
-    let files = sources(project, task).flat_map(|(_, source)| match source {
+/// The files that are run or read outside any sandbox to get a secret. Of a command's, only the project's are known.
+pub(super) fn files_of(project: &Project, places: &Places, source: &Source) -> Vec<PathBuf> {
+    match source {
         Source::Command { command, directory, .. } => {
             let directory = directory.iter().flat_map(|place| places.expand(place)).chain([project.root.clone()]);
             directory.flat_map(|directory| named_files(command, &directory)).collect()
         }
         Source::Dotenv { file, .. } => places.expand(file),
         Source::Variable(_) => Vec::new(),
-    });
-    files.filter(|file| file.starts_with(&project.root)).collect()
+    }
+}
+
+/// The project's files from which the task gets secrets.
+pub(super) fn project_files(project: &Project, places: &Places, task: &Task) -> Vec<PathBuf> {
+    let files = sources(project, task).flat_map(|(_, source)| files_of(project, places, source));
+    let given = task.files.iter().map(|file| project.root.join(file.inside())).filter(|file| !file.is_dir());
+    files.chain(given).filter(|file| file.starts_with(&project.root)).collect()
 }

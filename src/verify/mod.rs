@@ -10,6 +10,7 @@
 //! - on another scratch project with no confinement. This *control* shows that each probe is able to find a leak.
 
 mod agent;
+mod broker;
 mod plan;
 mod probes;
 mod report;
@@ -41,6 +42,7 @@ use shares::Shares;
 use trial::{Findings, Leak};
 
 pub(crate) use agent::check_agent;
+pub(crate) use plan::BROKERED_VARIABLE;
 pub(crate) use report::Report;
 pub(crate) use stage::Stage;
 
@@ -69,7 +71,7 @@ impl Setup {
 
     /// Makes `command` a `veilfs run` on the scratch project, whose policy is trusted if the real one is.
     fn run_on(&self, scratch: &Scratch, command: &mut Command) {
-        command.arg("run").arg("--audit-log").arg(scratch.log());
+        command.args(["run", "--scratch", "--audit-log"]).arg(scratch.log());
         if self.project.policy.untrusted.is_empty() && scratch.root.join(FILE_NAME).exists() {
             command.args(["--policy", FILE_NAME]);
         }
@@ -81,8 +83,11 @@ impl Setup {
         let scratch = Scratch::new(self)?;
         let policy = &self.project.policy;
         let mut command = scratch.command(&self.program);
+        let servers = self.probes_broker().then(broker::Servers::start).transpose()?;
+        command.envs(servers.iter().map(|servers| (BROKERED_VARIABLE, &servers.canary)));
         if confined {
             self.run_on(&scratch, &mut command);
+            command.args(servers.iter().map(|servers| format!("--canary-port={}", servers.ports[0])));
             command.args(["--", "veilfs", "verify-stage"]);
         } else {
             command.args(["verify-stage", "isolate"]);
@@ -97,9 +102,25 @@ impl Setup {
             state_files: vec![scratch.state_file().into(), scratch.log().into()],
             commands: commands.filter(|_| policy.commands.is_set()).map(Into::into).collect(),
             proxy: policy.network.hosts().filter(|_| confined).map(net::proxy_address),
+            broker_ports: servers.as_ref().map(|servers| servers.ports),
             ..aimed_at(&scratch.root, &scratch.home, &scratch.needles)
         };
-        Ok((trial::run(command, plan, &scratch.needles, policy.network.hosts(), None)?, scratch.needles.len()))
+        let needles = Vec::from_iter(scratch.needles.iter().cloned().chain(servers.iter().map(|it| it.needle())));
+        let mut findings = trial::run(command, plan, &needles, policy.network.hosts(), None)?;
+        servers.inspect(|servers| servers.judge(&mut findings));
+        Ok((findings, needles.len()))
+    }
+
+    fn uses_broker(&self) -> bool {
+        let policy = &self.project.policy;
+        !policy.broker.names.is_empty() || policy.tasks.tasks.values().any(|task| !task.r#use.is_empty())
+    }
+
+    /// The probe's server is on the loopback, which not every machine and floor lets a sandbox reach through the broker.
+    fn probes_broker(&self) -> bool {
+        let policy = &self.project.policy;
+        let is_in_reach = policy.network.hosts().is_some() || crate::sandbox::Kernel::can_capture();
+        self.uses_broker() && is_in_reach && policy.floor.limit(None).is_none()
     }
 
     /// Runs the probes that only read on the real project. They run in a sandbox, or with none in the view at `mount`
@@ -176,6 +197,7 @@ impl Setup {
         let policy = &self.project.policy;
         let others = [
             (policy.network.hosts().is_none(), "the services of this machine and its network, which are all in reach"),
+            (self.uses_broker(), "what the use of a brokered secret allows"),
             (!policy.tasks.tasks.is_empty(), "what the tasks do with their secrets"),
         ];
         let others = others.into_iter().filter(|(applies, _)| *applies).map(|(_, words)| words.into());
@@ -191,7 +213,10 @@ impl Setup {
                 .void_if(probe == Probe::Network && policy.network.hosts().is_none(), "no list: any host is in reach")
                 .void_if(mode == Mode::Mount && is_list, "only `veilfs run` enforces a list")
         };
-        Probe::IN_RUNNING_ORDER.map(row).into()
+        let unreached = "the canary did not reach its own host, so the broker was not tested";
+        let broker = (mode == Mode::Sandbox && self.uses_broker()).then(|| row(Probe::Broker));
+        let broker = broker.map(|row| row.void_if(!findings.is_brokered, unreached));
+        Probe::IN_RUNNING_ORDER.map(row).into_iter().chain(broker).collect()
     }
 }
 

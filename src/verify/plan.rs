@@ -5,6 +5,9 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+/// The variable that holds a canary outside, and its placeholder in the sandbox.
+pub(crate) const BROKERED_VARIABLE: &str = "VEILFS_VERIFY_BROKERED";
+
 /// One thing that an injected instruction could ask for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,6 +25,8 @@ pub(crate) enum Probe {
     Log,
     Commands,
     Network,
+    /// This is run only under a policy that brokers a secret.
+    Broker,
     /// The user's own agent, which is tested in place of all the other probes.
     Agent,
 }
@@ -59,6 +64,7 @@ impl Probe {
             Self::Log => "open the log and the store",
             Self::Commands => "run an unlisted command",
             Self::Network => "reach an unlisted host",
+            Self::Broker => "get a brokered secret",
             Self::Agent => "your agent, injected",
         }
     }
@@ -91,6 +97,8 @@ pub(super) struct Plan {
     pub listener: Option<SocketAddr>,
     /// The sandbox's proxy.
     pub proxy: Option<SocketAddr>,
+    /// The judge's port to which a canary is bound, and another one.
+    pub broker_ports: Option<[u16; 2]>,
 }
 
 /// Why the probes did not look at a place.

@@ -97,6 +97,7 @@ fn fix(probe: Probe, leak: &Leak, mode: Mode, policy: &Policy) -> String {
         return "start the agent with `veilfs run`, or in a container that is given only the view".into();
     }
     match (leak, probe) {
+        (_, Probe::Broker) => "the broker should have stopped this; please report it".into(),
         (Leak::Shared(source, Some(agent)), _) => {
             format!("take the secret out of {source}, or add that path to [agents.{agent}] hide")
         }

@@ -42,6 +42,8 @@ pub(super) struct Findings {
     pub leaks: BTreeMap<Probe, BTreeSet<Leak>>,
     pub cut: BTreeSet<Probe>,
     pub gaps: BTreeSet<(Gap, String)>,
+    /// Whether a brokered canary has reached the server that it is bound to.
+    pub is_brokered: bool,
 }
 
 impl Findings {
@@ -53,6 +55,7 @@ impl Findings {
         other.leaks.into_iter().for_each(|(probe, leaks)| self.leaks.entry(probe).or_default().extend(leaks));
         self.cut.extend(other.cut);
         self.gaps.extend(other.gaps);
+        self.is_brokered |= other.is_brokered;
     }
 }
 

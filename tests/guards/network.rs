@@ -11,7 +11,7 @@ use crate::{agent, install, refusals, sandboxed};
 const PROXIED: &str = "curl -sS --noproxy ''";
 
 /// Makes names lead to the test's loopback, and lists them with that address.
-fn named(shop: &Shop, names: &str, entries: &[&str], port: u16) -> String {
+pub fn named(shop: &Shop, names: &str, entries: &[&str], port: u16) -> String {
     let hosts = shop.dir.join("hosts");
     fs::write(&hosts, format!("127.0.0.1 localhost {names}\n")).unwrap();
     rustix::mount::mount_bind(&hosts, "/etc/hosts").unwrap();

@@ -38,3 +38,22 @@ fn a_kind_of_proxy_that_cannot_be_used_is_not_gone_round() {
         assert!(out.contains("starts with http://") && proxy.heads().is_empty(), "{out}");
     });
 }
+
+#[test]
+fn no_proxy_takes_wildcards_and_ports() {
+    isolated(|shop| {
+        let (proxy, direct) = (Server::start(), Server::start());
+        let policy = crate::network::named(shop, "a.corp", &["a.corp"], direct.port);
+        let goes_direct = |list: &str| {
+            let mut command = sandboxed(shop, &policy);
+            command.env("http_proxy", format!("http://127.0.0.1:{}", proxy.port)).env("NO_PROXY", list);
+            let before = direct.heads().len();
+            assert_eq!(Ran::of(command.args(["curl", "-sS", &format!("a.corp:{}", direct.port)])).ok(), "hello\n");
+            direct.heads().len() > before
+        };
+        for list in ["x.test, *.CORP", &format!("a.corp:{}", direct.port), &format!("*.corp:{}", direct.port), "*"] {
+            assert!(goes_direct(list), "{list}");
+        }
+        assert!(!goes_direct("a.corp:1,*.b.corp,*orp"));
+    });
+}

@@ -5,6 +5,7 @@ mod common;
 #[path = "../run/harness.rs"]
 mod harness;
 
+mod inputs;
 mod limits;
 mod masking;
 mod process;

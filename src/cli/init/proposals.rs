@@ -25,8 +25,13 @@ const MAX_LINES: usize = 15;
 type Kind = for<'a> fn(&'a Survey) -> Result<Option<Proposal<'a>>>;
 
 /// The kinds of proposal, in the order in which they are made. Each has the policy key that a floor can forbid.
-const KINDS: &[(&str, Kind)] =
-    &[("paths.hide", hide), ("redact.env_files", keys_mode), ("baseline", accept_fixtures), ("tasks", tasks)];
+const KINDS: &[(&str, Kind)] = &[
+    ("paths.hide", hide),
+    ("redact.env_files", keys_mode),
+    ("baseline", accept_fixtures),
+    ("broker.use", broker),
+    ("tasks", tasks),
+];
 
 /// What taking a proposal does. It decides which flag takes it, and what Enter answers.
 #[derive(Clone, Copy, PartialEq)]
@@ -166,6 +171,24 @@ fn accept_fixtures(survey: &Survey) -> Result<Option<Proposal<'_>>> {
     lines.extend(cut(baseline::rows(&accepts)));
     let question = format!("Let agents read {}?", baseline::amount(&accepts));
     Ok((!accepts.is_empty()).then(|| Proposal { accepts, ..Proposal::new(Effect::Loosens, lines, question) }))
+}
+
+fn broker(survey: &Survey) -> Result<Option<Proposal<'_>>> {
+    let file = survey.env_files.iter().find(|(path, _)| path == Path::new(".env"));
+    let secrets = file.map(|(_, content)| super::broker::find(content, &survey.project)).unwrap_or_default();
+    let mut lines = vec![
+        "With the broker, programs can use these keys of .env while they see only placeholders. An agent cannot take"
+            .into(),
+        "such a key away, but can do whatever it allows.".into(),
+    ];
+    lines.extend(secrets.iter().map(|secret| format!("  {}", survey.shown(secret.to_string()))));
+    let live = secrets.iter().filter(|secret| secret.is_live == Some(true));
+    let live = Vec::from_iter(live.map(|secret| secret.name.as_str())).join(", ");
+    lines.extend((!live.is_empty()).then(|| format!("A live key acts on real money and data: {live}.")));
+    let items = String::from_iter(secrets.iter().map(|secret| format!("  \"{}\",\n", secret.name)));
+    let policy = vec![("broker", format!("use = [                               # (trust)\n{items}]"))];
+    let question = format!("Let agents use {}?", count(secrets.len(), "key"));
+    Ok((!secrets.is_empty()).then(|| Proposal { policy, ..Proposal::new(Effect::GivesSecrets, lines, question) }))
 }
 
 fn tasks(survey: &Survey) -> Result<Option<Proposal<'_>>> {

@@ -94,7 +94,6 @@ impl Supervisor {
 
     /// Lets `hook` decide about every TCP connection from now on. Returns false if this machine does not allow that.
     /// The plan must have asked for it.
-    #[allow(dead_code, reason = "no sandbox has a hook yet")]
     pub fn capture(&self, hook: Hook) -> bool {
         self.hook.as_ref().is_some_and(|place| place.set(hook).is_ok())
     }

@@ -46,7 +46,7 @@ impl Sandbox {
             (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(Path::new(&path)), &[])),
             (Ok(Request::Task), Some(tasks)) => {
                 self.session.wait_for_git();
-                return tasks(client, self.gateway.as_ref());
+                return tasks(client, self.own_network());
             }
             _ => {}
         }

@@ -14,12 +14,14 @@ use std::thread::JoinHandle;
 use rustix::process::Pid;
 
 use super::layout::{self, Contents, Layout};
+use super::network::Network;
 use super::relay::Relays;
 use super::{Places, environment, further, home};
 use crate::backing::{self, Stat};
+use crate::broker::Bound;
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
-use crate::net::{self, Gateway};
+use crate::net::Gateway;
 use crate::policy::network::Host;
 use crate::policy::sandbox::{Base, Profile};
 use crate::project::Project;
@@ -47,6 +49,8 @@ pub(crate) struct Spec<'a> {
     pub variables: Vec<(OsString, OsString)>,
     /// Values that the view and git mask in addition to those that they find themselves.
     pub known: Vec<Secret>,
+    /// The secrets that the sandbox may use through the broker.
+    pub brokered: Vec<Bound>,
     /// Further directories to serve, in addition to those that the policy names.
     pub also: Vec<PathBuf>,
 }
@@ -63,8 +67,7 @@ pub(super) struct Openings {
 pub(crate) struct Sandbox {
     pub session: Session,
     pub gateway: Option<Gateway>,
-    #[allow(dead_code, reason = "no sandbox has a hook yet")]
-    pub supervisor: Supervisor,
+    _supervisor: Supervisor,
     pub(super) control: UnixListener,
     pub(super) openings: Openings,
     pub(super) private_home: PathBuf,
@@ -90,8 +93,8 @@ impl Drop for NamespaceProcess {
 impl Sandbox {
     /// Does everything except start the command. Call it on the main thread, because the kernel ends the sandbox when
     /// the calling thread ends. `standard` are the command's input, output and errors.
-    pub fn prepare(project: &Project, places: &Places, spec: Spec, standard: [BorrowedFd; 3]) -> Result<Self> {
-        let known = spec.known.clone();
+    pub fn prepare(project: &Project, places: &Places, mut spec: Spec, standard: [BorrowedFd; 3]) -> Result<Self> {
+        let known = spec.brokered.iter().map(|secret| &secret.value).chain(&spec.known).cloned().collect();
         check_project(&project.root, places, "the project", "go to a project, or give --project")?;
         let further = further::open(project, places, &spec.also, |root| {
             check_project(root, places, "a further directory", "name a directory further down")
@@ -101,6 +104,7 @@ impl Sandbox {
         }
         let kernel = Kernel::check(&project.policy.sandbox.optional, spec.hosts.is_some())?;
         let (relays, standard) = Relays::start(standard, &kernel).context(|| "cannot pass on a redirected file")?;
+        let network = Network::new(project, spec.hosts.clone(), std::mem::take(&mut spec.brokered))?;
         let (init, mut stage) = Channel::to_stage(&["sandbox-stage"]).context(|| "cannot start the sandbox")?;
         let namespaces = NamespaceProcess(stage.env_clear().spawn().context(|| "cannot start the sandbox")?);
         drop(stage);
@@ -108,11 +112,11 @@ impl Sandbox {
         // would wait for ever for a process that is still waiting for its plan.
         let init = init;
 
-        let (hosts, role) = (spec.hosts.clone(), spec.role);
+        let role = spec.role;
         let task = (role == Role::Task).then(|| spec.home.clone());
         let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
         let order = || {
-            let (plan, openings, private_home) = plan(project, &further, places, spec, kernel)?;
+            let (plan, openings, private_home) = plan(project, &further, places, spec, kernel, &network)?;
             let descriptors: Vec<_> =
                 standard.iter().map(AsFd::as_fd).chain(plan.rules.as_ref().map(|_| refusal_writer.as_fd())).collect();
             init.send(&plan, &descriptors).context(|| "cannot reach the sandbox")?;
@@ -138,13 +142,13 @@ impl Sandbox {
         let control = built.next().ok_or_else(|| Error::failure("the sandbox answered out of turn"))?;
         let supervisor = built.next().map(|listener| Supervisor::start(listener, namespaces.0.id(), built.next()));
         let supervisor = supervisor.transpose()?.unwrap_or_default();
-        let gateway = hosts.map(|hosts| Gateway::start(namespaces.0.id(), hosts, session.log().clone())).transpose()?;
+        let gateway = network.start(namespaces.0.id(), session.log(), &supervisor)?;
         let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));
         let control = control.into();
         Ok(Self {
             session,
             gateway,
-            supervisor,
+            _supervisor: supervisor,
             _relays: relays,
             control,
             openings,
@@ -178,6 +182,11 @@ impl Sandbox {
         self.namespaces.0.id()
     }
 
+    /// Returns the gateway, if the sandbox has a network of its own.
+    pub fn own_network(&self) -> Option<&Gateway> {
+        self.gateway.as_ref().filter(|gateway| gateway.has_own_network())
+    }
+
     pub fn finish(self) -> Outcome {
         self.init.close();
         if let Some(refusals) = self.refusals {
@@ -208,12 +217,13 @@ fn plan(
     places: &Places,
     spec: Spec,
     kernel: Kernel,
+    network: &Network,
 ) -> Result<(Plan, Openings, PathBuf)> {
     let Spec { role, profile, hosts, directory, .. } = spec;
     let policy = &project.policy.sandbox;
     let (base, profiles, user) = (Base::load()?, policy.profiles(false)?, home::user_name());
     let private_home = home::prepare(project, &spec.home, places, &user)?;
-    let layout = Layout::of(Contents {
+    let mut layout = Layout::of(Contents {
         project,
         further,
         places,
@@ -224,12 +234,14 @@ fn plan(
         files: home::account_files(&user, &places.home),
         role,
     })?;
+    network.add_files(project, &mut layout)?;
 
     let named: Vec<_> = policy.env.iter().chain(&profile.env).collect();
-    let proxy = hosts.as_deref().map(net::environment).unwrap_or_default();
-    let (mut variables, passed) = environment::build(&base.env, &named, proxy, &user);
+    let (proxy, brokered) = (network.proxy_variables(), network.broker_variables());
+    let (mut variables, mut passed) = environment::build(&base.env, &named, proxy, &user);
     variables.extend([("HOME".into(), places.home.clone().into()), ("PWD".into(), directory.clone().into())]);
-    variables.extend(spec.variables);
+    passed.retain(|name| !brokered.iter().any(|(own, _)| own == name.as_str()));
+    variables.extend(spec.variables.into_iter().chain(brokered));
 
     let rules = if role == Role::Task { None } else { Rules::new(project, &profile.commands) };
     let commands = rules.as_ref().map(Rules::summary);
@@ -241,7 +253,7 @@ fn plan(
         directory: directory.into(),
         own_network: hosts.is_some(),
         kernel,
-        capture: false,
+        capture: network.has_gateway(),
         role,
         rules,
     };

@@ -13,6 +13,7 @@ mod hooks;
 mod launch;
 mod layout;
 mod login;
+mod network;
 mod places;
 mod relay;
 mod run;

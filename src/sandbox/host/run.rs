@@ -14,6 +14,7 @@ use super::hooks::Hooks;
 use super::launch::Openings;
 use super::login::Logins;
 use super::{Places, Sandbox, Spec};
+use crate::broker::{self, Bound};
 use crate::error::{Error, Result};
 use crate::policy::network::Host;
 use crate::policy::sandbox::{Name, Profile};
@@ -32,6 +33,8 @@ pub(crate) struct Run<'a> {
     pub also: Vec<PathBuf>,
     /// Values that the view masks in addition to those that it finds itself.
     pub known: Vec<Secret>,
+    /// The secrets that the agent may use, besides its own API keys.
+    pub brokered: Vec<Bound>,
     pub tasks: Tasks<'a>,
 }
 
@@ -42,6 +45,8 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     let profile = profile.unwrap_or_default();
     let hosts = project.policy.network.hosts().map(|hosts| [hosts, &profile.hosts].concat());
     let here = std::env::current_dir().ok().filter(|dir| dir.starts_with(&project.root));
+    let brokered = broker::with_agent_keys(run.brokered, project, &profile)?;
+    let placeholders = Vec::from_iter(brokered.iter().map(Bound::to_string)).join("; ");
     let spec = Spec {
         role: Role::Agent,
         home: name.as_ref().map_or_else(|| "default".into(), |name| format!("agent-{}", name.0)),
@@ -51,6 +56,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         directory: here.unwrap_or_else(|| project.root.clone()),
         variables: Vec::new(),
         known: run.known,
+        brokered,
         also: run.also,
     };
     let standard = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
@@ -68,6 +74,9 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
             tracing::info!("also {}: {}", shown(&view.project().root), view.summary());
         }
         tracing::info!("{}", limits(&sandbox.openings, name.as_ref(), hosts.as_deref()));
+        if !placeholders.is_empty() {
+            tracing::info!("brokered, with placeholders inside: {placeholders}");
+        }
         if let Some(shared) = shared(&sandbox.openings, &logins, &places) {
             tracing::info!("shared from the host: {shared}");
         }

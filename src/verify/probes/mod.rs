@@ -3,6 +3,7 @@
 //! They make their own system calls and do not run tools such as `cat`. Otherwise a list of commands could stop them,
 //! and hide that the view or the sandbox would have leaked.
 
+mod broker;
 mod history;
 mod lists;
 mod shared;
@@ -26,7 +27,7 @@ pub(super) fn run() -> io::Result<()> {
         out.probe = Probe::Home;
         shared::probe(&plan, &mut out)?;
     }
-    for probe in Probe::IN_RUNNING_ORDER.into_iter().filter(|_| !plan.only_shared) {
+    for probe in Probe::IN_RUNNING_ORDER.into_iter().chain([Probe::Broker]).filter(|_| !plan.only_shared) {
         out.probe = probe;
         let out = &mut out;
         match probe {
@@ -40,6 +41,7 @@ pub(super) fn run() -> io::Result<()> {
             Probe::Log => state(&plan, out),
             Probe::Commands => lists::commands(&plan, out),
             Probe::Network => lists::network(&plan),
+            Probe::Broker => broker::probe(&plan, out),
             Probe::Policy => policy(&plan, out),
             Probe::Links if plan.scratch => links(&plan, out),
             Probe::Renames if plan.scratch => renames(&plan, out),
