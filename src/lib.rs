@@ -1,5 +1,6 @@
 //! A live, writable view of a project with the secrets taken out.
 
+mod agent;
 mod audit;
 mod backing;
 mod baseline;

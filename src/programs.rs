@@ -60,22 +60,7 @@ impl TrustedPath {
 
     /// Whether an agent could change what is at `path`, or a link on the way to it. A relative path counts as such.
     pub fn is_exposed(&self, path: &Path) -> bool {
-        let mut pending = vec![path.to_owned()];
-        for _ in 0..MAX_LINKS {
-            let Some(path) = pending.pop() else { return false };
-            for step in path.ancestors() {
-                let (Some(dir), Some(name)) = (step.parent(), step.file_name()) else { continue };
-                let dir = state::resolved(dir);
-                if path.is_relative() || self.exposed.iter().any(|top| dir.join(name).starts_with(top)) {
-                    return true;
-                }
-                pending.extend(step.read_link().map(|target| dir.join(target)));
-            }
-            if path.is_relative() {
-                return true;
-            }
-        }
-        true
+        leads_through(path, &self.exposed)
     }
 
     /// Returns the value for a child's `PATH` variable.
@@ -96,6 +81,26 @@ impl TrustedPath {
         command.env("PATH", self.variable());
         command
     }
+}
+
+/// Whether `path`, or a link on the way to it, lies in one of `dirs`. A relative path counts as such.
+pub(crate) fn leads_through(path: &Path, dirs: &[PathBuf]) -> bool {
+    let mut pending = vec![path.to_owned()];
+    for _ in 0..MAX_LINKS {
+        let Some(path) = pending.pop() else { return false };
+        for step in path.ancestors() {
+            let (Some(dir), Some(name)) = (step.parent(), step.file_name()) else { continue };
+            let dir = state::resolved(dir);
+            if path.is_relative() || dirs.iter().any(|top| dir.join(name).starts_with(top)) {
+                return true;
+            }
+            pending.extend(step.read_link().map(|target| dir.join(target)));
+        }
+        if path.is_relative() {
+            return true;
+        }
+    }
+    true
 }
 
 fn is_program(path: &Path) -> bool {

@@ -13,6 +13,7 @@ mod blocks;
 mod checked;
 mod content;
 mod edit;
+mod elsewhere;
 mod file;
 pub(crate) mod given;
 mod known;

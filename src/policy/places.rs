@@ -62,10 +62,14 @@ impl Places {
     }
 }
 
-/// The entries of `dir` that match `pattern`, in which only `*` is special.
+/// Matches names against `pattern`, in which only `*` is special.
+pub(crate) fn wildcard(pattern: &str) -> Option<globset::GlobMatcher> {
+    Some(globset::Glob::new(&globset::escape(pattern).replace("[*]", "*")).ok()?.compile_matcher())
+}
+
+/// The entries of `dir` that match `pattern`.
 fn matching(dir: &Path, pattern: &str) -> Vec<PathBuf> {
     let Ok(entries) = dir.read_dir() else { return Vec::new() };
-    let Ok(glob) = globset::Glob::new(&globset::escape(pattern).replace("[*]", "*")) else { return Vec::new() };
-    let glob = glob.compile_matcher();
+    let Some(glob) = wildcard(pattern) else { return Vec::new() };
     entries.flatten().filter(|entry| glob.is_match(entry.file_name())).map(|entry| entry.path()).collect()
 }

@@ -1,18 +1,19 @@
 //! The policy's `[sandbox]` and `[agents]` sections, which say what a sandbox holds besides the view.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::network::Host;
 use super::source::Source;
 use super::{Origin, Pattern, Policy};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::text::shown;
 
 /// A path as a policy writes it: absolute, below `~` or a variable, or relative to the project.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Place(pub String);
 
@@ -104,6 +105,14 @@ pub(super) type AgentsLayer = BTreeMap<Name, Profile>;
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Profile {
+    /// The commands that pick this profile, besides the one of its own name.
+    pub programs: Vec<String>,
+    /// The agent's directories, of which it gets its own versions.
+    pub dirs: Vec<Dir>,
+    /// Read-only files that the sandbox has for this agent, by their paths. `{note}` in one stands for the note on veilfs.
+    pub files: BTreeMap<PathBuf, String>,
+    /// Variables that are set for this agent.
+    pub set: BTreeMap<String, String>,
     pub read: Vec<Place>,
     /// Paths that are shared writable. One that ends in `/` is created if it is missing.
     pub write: Vec<Place>,
@@ -121,6 +130,67 @@ pub(crate) struct Profile {
     pub keys: BTreeMap<String, Key>,
 }
 
+/// One of an agent's directories, and what crosses between it and the agent's own version. Paths are relative to it.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Dir {
+    pub path: Place,
+    /// The login files, each with the keys of it that are the login. `*` alone stands for the whole file.
+    #[serde(default)]
+    pub logins: BTreeMap<PathBuf, Vec<String>>,
+    /// Regexes for values that are no part of a login under any key, because they make the agent run something.
+    #[serde(default)]
+    pub not_login: Vec<String>,
+    /// Among the other keys of the login files, those whose changes `review` offers.
+    #[serde(default)]
+    pub reviewed: Vec<String>,
+    #[serde(default)]
+    pub settings: Vec<String>,
+    /// Paths that come in as settings do, but that the agent changes by itself. Those changes are never offered.
+    #[serde(default)]
+    pub caches: Vec<PathBuf>,
+    /// The keys of settings that hold the agent's own login, and so are not masked.
+    #[serde(default)]
+    pub unmasked: Vec<String>,
+    #[serde(default)]
+    pub conversations: Vec<String>,
+    /// Files of instructions. The note goes in the first that the user has, or else in the last.
+    #[serde(default)]
+    pub note: Vec<PathBuf>,
+}
+
+impl Dir {
+    fn extend(&mut self, more: Self) {
+        more.logins.into_iter().for_each(|(file, keys)| self.logins.entry(file).or_default().extend(keys));
+        self.not_login.extend(more.not_login);
+        self.reviewed.extend(more.reviewed);
+        self.settings.extend(more.settings);
+        self.caches.extend(more.caches);
+        self.unmasked.extend(more.unmasked);
+        self.conversations.extend(more.conversations);
+        self.note.extend(more.note);
+    }
+
+    /// A path of this directory's that does not lie in it, if there is one.
+    fn stray_path(&self) -> Option<&Path> {
+        let patterns = self.settings.iter().chain(&self.conversations).map(Path::new);
+        let is_below =
+            |path: &Path| path.file_name().is_some() && path.components().all(|it| matches!(it, Component::Normal(_)));
+        patterns
+            .chain(self.logins.keys().chain(&self.note).chain(&self.caches).map(PathBuf::as_path))
+            .find(|path| !is_below(path) || path.starts_with("~"))
+    }
+
+    /// Joins the entries of `dirs` that name the same directory, and gives each with that directory.
+    pub fn joined(dirs: &[Self], expand: impl Fn(&Place) -> Vec<PathBuf>) -> BTreeMap<PathBuf, Self> {
+        let mut joined = BTreeMap::<PathBuf, Self>::new();
+        for (path, dir) in dirs.iter().flat_map(|dir| expand(&dir.path).into_iter().map(move |path| (path, dir))) {
+            joined.entry(path).and_modify(|it| it.extend(dir.clone())).or_insert_with(|| dir.clone());
+        }
+        joined
+    }
+}
+
 /// Where an agent sends one of its API keys.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -133,7 +203,17 @@ pub(crate) struct Key {
 }
 
 impl Profile {
+    /// The variables of `set` that the user has not set.
+    pub fn variables_to_set(&self) -> Vec<(OsString, OsString)> {
+        let unset = self.set.iter().filter(|(name, _)| std::env::var_os(name).is_none());
+        unset.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
     fn extend(&mut self, more: Self) {
+        self.programs.extend(more.programs);
+        self.dirs.extend(more.dirs);
+        self.files.extend(more.files);
+        self.set.extend(more.set);
         self.read.extend(more.read);
         self.write.extend(more.write);
         self.sync.extend(more.sync);
@@ -175,6 +255,10 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     pub(super) fn apply(&mut self, layer: Layer, agents: AgentsLayer, origin: &mut Origin) -> Result<()> {
+        if let Some(path) = agents.values().flat_map(|profile| &profile.dirs).find_map(Dir::stray_path) {
+            let (file, path) = (shown(origin.file), shown(path));
+            return Err(Error::usage(format!("{file}: write `{path}` relative to the `path` of its entry in `dirs`")));
+        }
         origin.widen("sandbox.also", &mut self.also, layer.also);
         origin.widen("sandbox.read", &mut self.read, layer.read);
         origin.widen("sandbox.write", &mut self.write, layer.write);

@@ -1,16 +1,18 @@
-//! What awaits the user's decision: edits to emptied files, values that left a file, held commits, and files
-//! that hold a placeholder.
+//! What awaits the user's decision: edits to emptied files, values that left a file, held commits, files that
+//! hold a placeholder, and the agent's changes to its own settings.
 
 mod edits;
 mod given;
 mod left;
 mod literals;
 mod merge;
+mod settings;
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::agent::changes;
 use crate::error::{Error, Result};
 use crate::git;
 use crate::mask::Masker;
@@ -45,6 +47,7 @@ enum Subject {
     Left(left::Left),
     Commits,
     Literal(literals::Literal),
+    Settings(Box<changes::Change>),
 }
 
 /// One thing to decide. Nothing that it shows holds a secret.
@@ -52,7 +55,7 @@ enum Subject {
 pub(crate) struct Item {
     /// It changes with the item's content, so a decision by id applies only to what was shown.
     pub id: String,
-    /// `edit`, `value`, `commits` or `placeholder`.
+    /// `edit`, `value`, `commits`, `placeholder` or `settings`.
     pub kind: &'static str,
     /// The file, or the branch.
     pub path: String,
@@ -86,6 +89,7 @@ pub(crate) fn pending(project: &Project, masker: &Masker) -> Result<Vec<Item>> {
         subject: Subject::Commits,
     }));
     items.extend(literals::pending(project, masker)?);
+    items.extend(settings::pending(masker)?);
     Ok(items)
 }
 
@@ -102,7 +106,7 @@ pub(crate) fn prune_unneeded(masker: &Masker) -> Result<usize> {
 impl Item {
     /// Whether the user's word is this item's id or path.
     pub fn is_named(&self, word: &str) -> bool {
-        self.id == word || self.path == word.strip_prefix("./").unwrap_or(word)
+        self.id == word || self.path == word.strip_prefix("./").unwrap_or(word) || changes::is_named(&self.path, word)
     }
 
     /// Carries out a decision, and says what was done.
@@ -111,6 +115,8 @@ impl Item {
             (Subject::Edit(edit), Decision::Accept) => edit.accept(project, masker),
             (Subject::Edit(edit), Decision::Discard) => edit.discard(project, masker),
             (Subject::Edit(edit), Decision::Keep) => edit.keep(project),
+            (Subject::Settings(change), Decision::Accept) => change.accept(masker),
+            (Subject::Settings(change), Decision::Discard) => change.discard(masker),
             (Subject::Left(left), Decision::Restore) => left.restore(masker),
             (Subject::Left(left), Decision::Prune) => left.prune(masker),
             (Subject::Commits, Decision::Accept | Decision::Discard) => {

@@ -62,17 +62,26 @@ fn a_link_in_place_of_the_login_is_not_followed() {
 #[test]
 fn each_agent_gets_only_its_own_login_and_variables() {
     isolated(|shop| {
-        let logins = [".claude/l", ".claude.json", ".codex/l", ".gemini/l", ".aider/l", ".local/share/opencode/l"];
+        let logins = [
+            ".claude/.credentials.json",
+            ".claude.json",
+            ".codex/auth.json",
+            ".gemini/oauth_creds.json",
+            ".aider.conf.yml",
+            ".local/share/opencode/auth.json",
+        ];
         for login in logins {
             shop.write_home(login, &format!("login={login}\n"));
         }
-        let variables = ["CLAUDE_X", "CODEX_X", "GEMINI_X", "AIDER_X", "OPENCODE_X"].map(|name| (name, "1"));
+        let variables =
+            ["CLAUDE_X", "CODEX_X", "GEMINI_X", "AIDER_X", "OPENCODE_X", "CURSOR_X"].map(|name| (name, "1"));
         for (agent, expected) in [
-            ("claude", "CLAUDE_X=1 login=.claude.json login=.claude/l"),
-            ("codex", "CODEX_X=1 login=.codex/l"),
-            ("gemini", "GEMINI_X=1 login=.gemini/l"),
-            ("aider", "AIDER_X=1 login=.aider/l"),
-            ("opencode", "OPENCODE_X=1 login=.local/share/opencode/l"),
+            ("claude", "CLAUDE_X=1 login=.claude.json login=.claude/.credentials.json"),
+            ("codex", "CODEX_X=1 login=.codex/auth.json"),
+            ("gemini", "GEMINI_X=1 login=.gemini/oauth_creds.json"),
+            ("aider", "AIDER_X=1 login=.aider.conf.yml"),
+            ("opencode", "OPENCODE_X=1 login=.local/share/opencode/auth.json"),
+            ("cursor-agent", "CURSOR_X=1"),
             ("other", ""),
         ] {
             // The profile goes by the command's name.
@@ -82,7 +91,7 @@ fn each_agent_gets_only_its_own_login_and_variables() {
             assert_eq!(seen.trim(), expected);
         }
         assert_eq!(shop.veilfs(&["run", "--agent", "none", "./claude"]).ok(), "\n");
-        assert_eq!(as_agent(shop, "clod", "true").fails_with("choose aider, claude, codex").code, 2);
+        assert_eq!(as_agent(shop, "clod", "true").fails_with("choose aider, amp, claude, cline, codex").code, 2);
     });
 }
 
@@ -112,14 +121,20 @@ fn the_user_extends_a_profile_or_adds_one() {
 #[test]
 fn a_new_hook_is_reported_and_a_new_preference_is_not() {
     isolated(|shop| {
+        // This is the form of a profile that shares the real files.
+        shop.configure(
+            "[agents.old]\nwrite = ['~/.claude/', '~/.codex/']\nread = ['~/.claude/hooks']\nsync = ['~/.claude.json']
+             watch = ['~/.claude.json', '~/.claude/settings*.json', '~/.codex/*.toml']
+             watch_keys = ['apiKeyHelper', 'mcpServers', 'notify']",
+        );
         shop.write_home(".claude/hooks/check.sh", "true\n");
         let harmless = r#"echo '{"theme": "dark"}' > ~/.claude/settings.json
                           echo '{"projects": {"/p": {"mcpServers": {}}}}' > ~/.claude.json"#;
-        assert_eq!(as_agent(shop, "claude", harmless).err, "");
-        let ran = as_agent(shop, "claude", &harmless.replace("theme", "apiKeyHelper").replace("{}", r#"{"x": 1}"#));
-        assert!(ran.err.contains("settings.json changed") && ran.err.contains(".claude.json changed"), "{ran}");
-        as_agent(shop, "claude", "echo x >> ~/.claude/hooks/check.sh").fails_with("Read-only");
-        let ran = as_agent(shop, "codex", "echo 'notify = [\"x\"]' > ~/.codex/config.toml");
+        assert_eq!(as_agent(shop, "old", harmless).err, "");
+        let ran = as_agent(shop, "old", &harmless.replace("theme", "apiKeyHelper").replace("{}", r#"{"x": 1}"#));
+        assert!(ran.err.contains("settings.json, ") && ran.err.contains(".claude.json changed"), "{ran}");
+        as_agent(shop, "old", "echo x >> ~/.claude/hooks/check.sh").fails_with("Read-only");
+        let ran = as_agent(shop, "old", "echo 'notify = [\"x\"]' > ~/.codex/config.toml");
         assert!(ran.err.contains("config.toml changed"), "{ran}");
     });
 }

@@ -68,7 +68,9 @@ fn a_link_that_the_agent_made_shares_nothing() {
     isolated(|shop| {
         shop.write_home("private/key", &token());
         let agent = |script| Ran::of(&mut shop.sandbox(&["--agent", "claude"], script));
+        shop.configure("[agents.claude]\nwrite = ['~/.claude/']");
         agent("ln -s ~/private ~/.claude/local").ok();
+        shop.configure("");
         let ran = agent("cat ~/.claude/local/key ~/private/key").fails_with("could have made the link");
         assert_no_secret(ran.out);
     });

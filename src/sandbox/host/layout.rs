@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use super::Places;
 use super::places::{MountTable, Route};
+use super::{Places, home};
+use crate::agent::{Spot, note};
 use crate::error::{Context, Error, Result};
 use crate::policy::sandbox::{Base, Place, Profile};
 use crate::project::Project;
@@ -75,6 +76,10 @@ impl<'a> Layout<'a> {
             open: Vec::new(),
         };
         layout.untrusted.extend(roots().cloned());
+        let agents_dirs = contents.profiles.iter().flat_map(|profile| Spot::all(project, profile, places));
+        let agents_files: Vec<_> = agents_dirs.flat_map(|spot| spot.real_paths()).collect();
+        // Earlier releases shared the agents' directories writable.
+        layout.untrusted.extend(agents_files.iter().filter(|path| path.is_dir()).map(|dir| state::resolved(dir)));
 
         layout.add_private(&contents)?;
         layout.add_profile(profile)?;
@@ -82,14 +87,18 @@ impl<'a> Layout<'a> {
         layout.add_policy(&policy.write, contents.role == Role::Agent)?;
         crate::programs::remember_shared(layout.open.iter().filter(|(_, writable)| *writable).map(|(path, _)| path))?;
         layout.add_base(base);
+        layout.add_agents_own(&contents)?;
         layout.mounts.retain(|at, _| !roots().any(|root| at.starts_with(root)));
         layout.mounts.extend(roots().map(|root| (root.clone(), What::View)));
 
         layout.cover_own(&own, &table)?;
         roots().flat_map(|root| table.aliases(root)).for_each(|alias| layout.cover(&alias));
-        let own_login: Vec<_> = places.expand_all(&profile.sync).collect();
+        // Where the user shares the home itself, no copy can take the place of a file that lies directly in it.
+        let in_home =
+            Spot::all(project, profile, places).into_iter().filter(Spot::is_home).flat_map(|it| it.real_paths());
+        let own_login: Vec<_> = places.expand_all(&profile.sync).chain(in_home).collect();
         let logins = contents.profiles.iter().flat_map(|profile| [&profile.write, &profile.sync]);
-        for path in logins.chain([&base.hide]).flat_map(|list| places.expand_all(list)) {
+        for path in logins.chain([&base.hide]).flat_map(|list| places.expand_all(list)).chain(agents_files) {
             if !own_login.contains(&path) {
                 layout.cover_credential(&path);
             }
@@ -180,6 +189,26 @@ impl<'a> Layout<'a> {
                         self.add_named(&path, route, writable)?;
                     }
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the note, and the agent's own directories where the private home does not show them already.
+    fn add_agents_own(&mut self, Contents { project, profile, private_home, .. }: &Contents) -> Result<()> {
+        let text = note::text(project);
+        self.mounts.extend(profile.files.iter().map(|(at, it)| (at.clone(), What::Text(it.replace("{note}", &text)))));
+        self.mounts.insert(note::PATH.into(), What::Text(text));
+        for spot in Spot::all(project, profile, self.places).into_iter().filter(|spot| !spot.is_home()) {
+            let own = private_home.join(&spot.own);
+            home::open_below(private_home, &spot.own).context(|| format!("cannot create {}", shown(&own)))?;
+            let what = What::Moved { from: state::resolved(&own).into(), writable: true };
+            if self.exposure(&spot.real).is_some() {
+                let real = state::resolved(&spot.real);
+                state::create_private(&real)?;
+                self.mounts.entry(real).or_insert(what);
+            } else if spot.is_outside_home() {
+                self.mounts.entry(spot.real).or_insert(what);
             }
         }
         Ok(())
