@@ -103,7 +103,7 @@ pub(crate) fn leads_through(path: &Path, dirs: &[PathBuf]) -> bool {
     true
 }
 
-fn is_program(path: &Path) -> bool {
+pub(crate) fn is_program(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 

@@ -39,6 +39,7 @@ const KEYS: &[(&str, &[&str])] = &[
     ("sandbox.write sandbox.also agents.*.write agents.*.sync agents.*.dirs", WRITING),
     ("sandbox.env agents.*.env agents.*.set agents.*.keys", &["sandbox.env"]),
     ("sandbox.optional", &["sandbox.optional"]),
+    ("sandbox.caches", &[]),
     ("agents", &["agents"]),
     ("agents.*.files agents.*.programs", READING),
     ("agents.*.hide agents.*.watch agents.*.watch_keys agents.*.hosts agents.*.commands", &[]),

@@ -97,6 +97,7 @@ pub(super) struct Layer {
     write: Vec<Place>,
     env: Vec<Variable>,
     optional: Vec<Optional>,
+    caches: Option<bool>,
 }
 
 pub(super) type AgentsLayer = BTreeMap<Name, Profile>;
@@ -250,6 +251,8 @@ pub(crate) struct Sandbox {
     pub write: Vec<Place>,
     pub env: Vec<Variable>,
     pub optional: Vec<Optional>,
+    /// Whether any layer keeps the user's package caches out. No other can let them in again.
+    pub no_caches: bool,
     agents: Vec<(Name, Profile)>,
 }
 
@@ -263,6 +266,7 @@ impl Sandbox {
         origin.widen("sandbox.read", &mut self.read, layer.read);
         origin.widen("sandbox.write", &mut self.write, layer.write);
         origin.widen("sandbox.env", &mut self.env, layer.env);
+        self.no_caches |= layer.caches == Some(false);
         origin.widen("sandbox.optional", &mut self.optional, layer.optional);
         origin.widen("agents", &mut self.agents, agents.into_iter().collect());
         Ok(())

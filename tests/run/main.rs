@@ -8,6 +8,8 @@ mod agents;
 mod doors;
 mod further;
 mod kernels;
+mod layouts;
+mod packages;
 mod process;
 mod refusals;
 mod shares;

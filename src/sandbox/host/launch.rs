@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
-use super::layout::{self, Contents, Layout};
+use super::layout::{self, Contents, Launch, Layout};
 use super::network::Network;
 use super::relay::Relays;
 use super::{Places, environment, further, home};
@@ -242,6 +242,14 @@ fn plan(
     variables.extend([("HOME".into(), places.home.clone().into()), ("PWD".into(), directory.clone().into())]);
     passed.retain(|name| !brokered.iter().any(|(own, _)| own == name.as_str()));
     variables.extend(spec.variables.into_iter().chain(brokered));
+
+    let launch = Launch {
+        command: &spec.command,
+        directory: &directory,
+        private_home: &private_home,
+        variables: &mut variables,
+    };
+    layout.add_tools(project, &base, launch)?;
 
     let rules = if role == Role::Task { None } else { Rules::new(project, &profile.commands) };
     let commands = rules.as_ref().map(Rules::summary);

@@ -4,6 +4,8 @@
 //! Whatever must stay out of reach but lies in a shared directory is then *covered* with an empty file or directory.
 //! That applies to credentials, to veilfs's own files, and to any second path to the real project.
 
+mod tools;
+
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -18,6 +20,8 @@ use crate::role::Role;
 use crate::sandbox::plan::{Mount, PROGRAM_DIR, What};
 use crate::state;
 use crate::text::shown;
+
+pub(super) use tools::Launch;
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const LINKS: [(&str, &str); 7] = [
@@ -262,17 +266,24 @@ impl<'a> Layout<'a> {
         let packages = std::env::split_paths(&search).filter(|dir| dir.starts_with("/opt"));
         let packages =
             packages.map(|dir| dir.iter().take(3).collect::<PathBuf>()).filter(|dir| dir != Path::new("/opt"));
-        for route in self.places.expand_all(&base.read).chain(packages).filter_map(|path| Route::of(&path)) {
-            // The built-in list takes paths from variables such as JAVA_HOME, and those can name any directory.
-            let too_wide = self.places.real_home.starts_with(&route.end) || is_reserved(&route.end);
-            if too_wide || route.end.starts_with("/proc") || self.objection(&route).is_some() {
-                continue;
-            }
-            self.add_links(route.links);
-            if self.exposure(&route.end).is_none() {
-                self.mounts.entry(route.end).or_insert(What::Shared { writable: false });
-            }
+        for path in self.places.expand_all(&base.read).chain(packages) {
+            self.add_system(&path);
         }
+    }
+
+    /// Shares `path` read-only if that is safe. Returns where it leads, if the sandbox did not have that yet.
+    fn add_system(&mut self, path: &Path) -> Option<PathBuf> {
+        let route = Route::of(path)?;
+        // The built-in list takes paths from variables such as JAVA_HOME, and those can name any directory.
+        let too_wide = self.places.real_home.starts_with(&route.end) || is_reserved(&route.end);
+        if too_wide || route.end.starts_with("/proc") || self.objection(&route).is_some() {
+            return None;
+        }
+        self.add_links(route.links);
+        (self.exposure(&route.end).is_none() && !self.mounts.contains_key(&route.end)).then(|| {
+            self.mounts.insert(route.end.clone(), What::Shared { writable: false });
+            route.end
+        })
     }
 
     fn cover_own(&mut self, own: &[(PathBuf, Own)], table: &MountTable) -> Result<()> {
