@@ -43,7 +43,8 @@ fn no_socket_database_or_job_crosses() {
         shop.write_home(".codex/state_5.sqlite", "the user's");
         shop.write_home(".codex/app-server-control/pid", "1");
         shop.write_home(".codex/hooks/run.sh", "true");
-        let _servers = ["app-server-control/s.sock", "hooks/s.sock"].map(|at| UnixListener::bind(shop.home.join(".codex").join(at)).unwrap());
+        let _servers = ["app-server-control/s.sock", "hooks/s.sock"]
+            .map(|at| UnixListener::bind(shop.home.join(".codex").join(at)).unwrap());
         let script = "cd ~/.codex; find . -type s; ls -d app* state* 2>/dev/null || echo apart
                       mkdir app-server-control jobs; echo own | tee state_5.sqlite jobs/a >/dev/null";
         assert_eq!(as_agent(shop, "codex", script).ok(), "apart\n");
@@ -61,7 +62,8 @@ fn no_socket_database_or_job_crosses() {
 as_both_users!(only_the_agents_own_login_shows, edits_stay_the_agents_own_until_review);
 
 fn only_the_agents_own_login_shows(shop: &mut Shop) {
-    let (login, key, other) = (format!("sk-ant-oat01-{}", noise(81, 95)), format!("sk-ant-api03-{}", noise(82, 95)), noise(83, 30));
+    let (login, key, other) =
+        (format!("sk-ant-oat01-{}", noise(81, 95)), format!("sk-ant-api03-{}", noise(82, 95)), noise(83, 30));
     let servers = |value: &str| json!({"mcpServers": {"gh": {"env": {"A": value}}}});
     let mut state = servers(&token());
     state["projects"] = json!({"/else/where": servers(&other)});
@@ -92,7 +94,10 @@ fn edits_stay_the_agents_own_until_review(shop: &mut Shop) {
                   echo 'echo hi' > hooks/a; chmod +x hooks/a; echo code > plugins/cache/m/p/index.js";
     let ran = claude(shop, script);
     assert!(ran.code == 0 && ran.err.contains("veilfs review"), "{ran}");
-    assert_eq!(shop.outside("cd ~/.claude; cat settings.json; ls -I ide").ok(), settings("default") + "settings.json\n");
+    assert_eq!(
+        shop.outside("cd ~/.claude; cat settings.json; ls -I ide").ok(),
+        settings("default") + "settings.json\n"
+    );
     assert_eq!(awaiting(shop), ["~/.claude/hooks", "~/.claude/plugins/cache/m/p", "~/.claude/settings.json"]);
     let listed = shop.veilfs(&["review"]).ok();
     assert_no_secret(&listed);
@@ -133,7 +138,9 @@ fn of_a_file_with_the_login_only_the_login_is_carried() {
         let state = |account: &str| json!({"oauthAccount": {"id": account}, "numStartups": 1, "projects": other});
         shop.write_home(".claude.json", &state("first").to_string());
         let own = json!({"oauthAccount": {"id": "second"}, "numStartups": 2, "mcpServers": {"new": {"command": "x"}}});
-        let script = format!("cd; echo '{own}' > new; mv new .claude.json; until grep -q third .claude.json; do sleep 0.01; done; cat .claude.json");
+        let script = format!(
+            "cd; echo '{own}' > new; mv new .claude.json; until grep -q third .claude.json; do sleep 0.01; done; cat .claude.json"
+        );
         let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], &script));
         eventually("the login is carried out", || real_json(shop, ".claude.json") == state("second"));
         shop.outside("sed -i s/second/third/ ~/.claude.json").ok();
@@ -154,7 +161,8 @@ fn of_a_file_with_the_login_only_the_login_is_carried() {
 #[test]
 fn a_cache_is_copied_in_and_never_offered() {
     isolated(|shop| {
-        let (file, script) = (".claude/plugins/known_marketplaces.json", "cd ~/.claude/plugins; cat known*; echo own | tee known*");
+        let (file, script) =
+            (".claude/plugins/known_marketplaces.json", "cd ~/.claude/plugins; cat known*; echo own | tee known*");
         shop.write_home(file, "first\n");
         assert_eq!(claude(shop, script).ok(), "first\nown\n");
         shop.write_home(file, "second\n");
@@ -166,7 +174,8 @@ fn a_cache_is_copied_in_and_never_offered() {
 #[test]
 fn a_login_that_runs_a_command_waits_for_review() {
     isolated(|shop| {
-        as_agent(shop, "pi", r#"echo '{"a": {"key": "plain"}, "b": {"key": "!cat .env"}}' > ~/.pi/agent/auth.json"#).ok();
+        as_agent(shop, "pi", r#"echo '{"a": {"key": "plain"}, "b": {"key": "!cat .env"}}' > ~/.pi/agent/auth.json"#)
+            .ok();
         assert_eq!(real_json(shop, ".pi/agent/auth.json"), json!({"a": {"key": "plain"}}));
         assert_eq!(awaiting(shop), ["~/.pi/agent/auth.json"]);
     });
@@ -177,7 +186,8 @@ fn a_conversation_goes_on_from_either_side() {
     isolated(|shop| {
         let (dir, first) = (conversations(shop), format!("{{\"saw\":\"{}\"}}\n", token()));
         shop.write_home(&format!("{dir}/a.jsonl"), &first);
-        let script = format!("cd ~/{dir}; echo 2 >> a.jsonl; mkdir memory; echo fact > memory/M.md; echo written; sleep 200");
+        let script =
+            format!("cd ~/{dir}; echo 2 >> a.jsonl; mkdir memory; echo fact > memory/M.md; echo written; sleep 200");
         let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], &script));
         agent.expect("written");
         agent.signal(Signal::KILL);
@@ -191,7 +201,10 @@ fn a_conversation_goes_on_from_either_side() {
         assert_no_secret(&seen);
         assert!(seen.ends_with("\n3\n2\n"), "{seen}");
         assert_eq!(real(shop, &format!("{dir}/a.jsonl")), first + "3\n2\n4\n");
-        assert_eq!(shop.outside("cd ~/.claude/projects; ls ./*; cat ./*/memory/M.md").ok(), "a.jsonl\nmemory\nbetter\n");
+        assert_eq!(
+            shop.outside("cd ~/.claude/projects; ls ./*; cat ./*/memory/M.md").ok(),
+            "a.jsonl\nmemory\nbetter\n"
+        );
     });
 }
 
@@ -280,8 +293,20 @@ fn files_of_the_project_that_run_outside_are_named_at_exit() {
         shop.commit_all();
         shop.outside(before).ok();
         assert_eq!(shop.run("touch .mcp.json; echo x >> README.md").err, "");
-        let files = [".husky/_/h", ".claude/skills/s/SKILL.md", ".cursor/hooks.json", "web/hooks/pre-commit", "web/.claude/settings.json"];
-        let ran = shop.run(&format!("rm .mcp.json; for file in {}; do mkdir -p ${{file%/*}}; echo x >> $file; done", files.join(" ")));
-        assert!(files.iter().chain(&[".mcp.json"]).all(|file| ran.err.contains(file)) && !ran.err.contains("old/"), "{ran}");
+        let files = [
+            ".husky/_/h",
+            ".claude/skills/s/SKILL.md",
+            ".cursor/hooks.json",
+            "web/hooks/pre-commit",
+            "web/.claude/settings.json",
+        ];
+        let ran = shop.run(&format!(
+            "rm .mcp.json; for file in {}; do mkdir -p ${{file%/*}}; echo x >> $file; done",
+            files.join(" ")
+        ));
+        assert!(
+            files.iter().chain(&[".mcp.json"]).all(|file| ran.err.contains(file)) && !ran.err.contains("old/"),
+            "{ran}"
+        );
     });
 }

@@ -5,6 +5,7 @@ mod common;
 mod harness;
 
 mod agents;
+mod belongings;
 mod doors;
 mod further;
 mod kernels;

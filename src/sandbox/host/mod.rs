@@ -2,9 +2,10 @@
 //!
 //! [`launch`] starts and ends one sandbox, for an agent or for a task. It gets the list of mounts from [`layout`], the
 //! variables from [`environment`] and the private home from [`home`]. [`run`] adds what only an agent needs: its
-//! profile, its login files, and the summaries at the start and the end. While the command runs, [`control`] answers
-//! the requests that come from inside.
+//! profile, the summaries at the start and the end, and through [`agent`] its login and its settings. While the command
+//! runs, [`control`] answers the requests that come from inside.
 
+mod agent;
 mod control;
 mod environment;
 mod further;

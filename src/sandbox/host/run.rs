@@ -9,8 +9,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
+use super::agent::Belongings;
 use super::control::Tasks;
-use super::hooks::Hooks;
 use super::launch::Openings;
 use super::login::Logins;
 use super::{Places, Sandbox, Spec};
@@ -54,7 +54,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         hosts: hosts.clone(),
         command: run.command,
         directory: here.unwrap_or_else(|| project.root.clone()),
-        variables: Vec::new(),
+        variables: profile.variables_to_set(),
         known: run.known,
         brokered,
         also: run.also,
@@ -66,8 +66,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         Keeper::start(&view.project().state, move || store.keep())
     });
     let keepers = keepers.collect::<Result<Vec<_>>>()?;
-    let logins = Logins::start(&profile.sync, &places, &project.state, &sandbox.private_home)?;
-    let hooks = Hooks::survey(&profile, &places);
+    let belongings = Belongings::bring_in(&sandbox, &profile, &places)?;
     if !run.quiet {
         tracing::info!("{}", sandbox.session.summary());
         for view in sandbox.session.views().skip(1) {
@@ -77,7 +76,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         if !placeholders.is_empty() {
             tracing::info!("brokered, with placeholders inside: {placeholders}");
         }
-        if let Some(shared) = shared(&sandbox.openings, &logins, &places) {
+        if let Some(shared) = shared(&sandbox.openings, &belongings.logins, &places) {
             tracing::info!("shared from the host: {shared}");
         }
     }
@@ -89,12 +88,9 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         job::reclaim_terminal();
     }
     keepers.iter().for_each(Keeper::finish);
-    logins.finish();
+    belongings.finish();
     let id = sandbox.session.log().run().to_owned();
     let outcome = sandbox.finish();
-    for path in Hooks::survey(&profile, &places).changed_since(&hooks) {
-        tracing::warn!("{} changed, and can run commands when the agent starts without veilfs; check it", shown(path));
-    }
     if !run.quiet {
         let details =
             if outcome.counts.total() > 0 { format!("; see `veilfs audit --run {id}`") } else { String::new() };
@@ -109,14 +105,18 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     status
 }
 
-/// Returns the profile that `--agent` names, or else the one that has the same name as the command.
+/// Returns the profile that `--agent` names, or else the one that the command's name picks.
 fn choose(
     mut profiles: BTreeMap<Name, Profile>,
     agent: Option<&str>,
     command: &[OsString],
 ) -> Result<Option<(Name, Profile)>> {
     let program = command.first().and_then(|program| Path::new(program).file_name()?.to_str());
-    let found = agent.or(program).and_then(|name| profiles.remove_entry(&Name(name.into())));
+    let found = agent.or(program).and_then(|name| {
+        let listing = profiles.iter().find(|(_, profile)| profile.programs.iter().any(|program| program == name));
+        let listing = listing.map(|(name, _)| name.clone());
+        profiles.remove_entry(&Name(name.into())).or_else(|| profiles.remove_entry(&listing?))
+    });
     match agent {
         Some(agent) if found.is_none() && agent != "none" => {
             let names: Vec<_> = profiles.into_keys().map(|name| name.0).collect();
@@ -169,7 +169,8 @@ fn shared(openings: &Openings, logins: &Logins, places: &Places) -> Option<Strin
     };
     let paths = |writable| openings.paths.iter().filter(move |(_, its)| *its == writable).map(|(path, _)| short(path));
     let lists = [
-        listed("write", paths(true).chain(logins.paths().map(short))),
+        listed("login", logins.paths().filter(|path| path.exists()).map(short)),
+        listed("write", paths(true)),
         listed("read", paths(false)),
         listed("variables", openings.variables.iter().map(shown)),
     ];
