@@ -133,6 +133,15 @@ impl<'a> Layout<'a> {
         mounts.into_iter().map(|(at, what)| Mount { at: at.into(), what }).collect()
     }
 
+    /// Whether the sandbox sees the host's own `path`, read-only.
+    pub fn shares(&self, path: &Path) -> bool {
+        matches!(path.ancestors().find_map(|dir| self.mounts.get(dir)), Some(What::Shared { writable: false }))
+    }
+
+    pub fn put(&mut self, at: PathBuf, what: What) {
+        self.mounts.insert(at, what);
+    }
+
     /// Returns the nearest mount above `path`.
     fn mount_above(&self, path: &Path) -> Option<(&PathBuf, &What)> {
         path.ancestors().skip(1).find_map(|dir| self.mounts.get_key_value(dir))
