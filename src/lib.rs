@@ -1,5 +1,8 @@
 //! A live, writable view of a project with the secrets taken out.
 
+// Replacing the policy of a running view has its parts, but no caller.
+#![allow(dead_code)]
+
 mod agent;
 mod audit;
 mod backing;

@@ -56,7 +56,7 @@ async fn withdrawn(router: &Router, mut targets: watch::Receiver<Option<Target>>
     loop {
         let latest = targets.borrow_and_update().clone();
         tokio::select! {
-            Some(()) = async { Some(router.withdrawn(latest.as_ref()?).await) } => return,
+            Some(()) = async { router.withdrawn(latest.as_ref()?).await; Some(()) } => return,
             _ = targets.changed() => {}
         }
     }

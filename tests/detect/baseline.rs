@@ -32,7 +32,10 @@ fn accepted_findings_are_served_as_they_are_and_make_no_twins() {
         let listed = shop.veilfs(&["baseline"]).ok();
         let words = listed.split_whitespace().collect::<Vec<_>>().join(" ");
         let tests = "examples: tests/db.yml 1 password tests/key.pem 1 private-key tests/store.p12 1 protected-file";
-        assert!(words.contains(tests) && words.contains("development: web/.env 1 comment, 1 env-value, 1 password"), "{listed}");
+        assert!(
+            words.contains(tests) && words.contains("development: web/.env 1 comment, 1 env-value, 1 password"),
+            "{listed}"
+        );
         assert!(!listed.contains("daffodil") && !listed.contains("app.yml"), "{listed}");
         assert_eq!(shop.veilfs(&["baseline", "--list"]).ok(), "Nothing is accepted.\n");
 

@@ -35,7 +35,7 @@ pub enum Found {
 
 /// Which repository the objects are read from.
 pub enum Source {
-    Real(Git),
+    Real(Box<Git>),
     /// Only the shadow's loose objects and packs are read, never its config or its alternates.
     Shadow(Arc<ShadowDir>),
 }

@@ -69,7 +69,7 @@ impl RealRepo {
         let git = Git { program, git_dir: git_dir.into(), start_in: top.into() };
         let format = if format == Path::new("sha256") { Format::Sha256 } else { Format::Sha1 };
         let prefix = TreePath::new(root.strip_prefix(top).unwrap_or(root).as_os_str().as_bytes());
-        let (objects, refs) = (Objects::new(Source::Real(git.clone()), format), Refs::new());
+        let (objects, refs) = (Objects::new(Source::Real(git.clone().into()), format), Refs::new());
         let (common, project_root, config) = (common.into(), root.into(), Arc::default());
         let repository = Self { git, common, prefix, format, project_root, config, objects, refs };
         Ok((top == root || !repository.tracked("")?.is_empty()).then_some(repository))
