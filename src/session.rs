@@ -233,9 +233,13 @@ impl Session {
     }
 
     /// Why `path`, relative to the project, looks as it does. It never tells whether a hidden path exists.
-    pub fn explain(&self, path: &Path) -> String {
-        explain::explain(&self.masker, &self.project.policy, self.view.private_dirs(), path, explain::Reader::Agent)
-            .to_string()
+    pub fn explain(&self, path: &Path) -> explain::Explanation {
+        explain::explain(&self.masker, &self.masker.policy(), self.private_dirs(), path, explain::Reader::Agent)
+    }
+
+    /// The private directories, as the view has judged them.
+    pub fn private_dirs(&self) -> &crate::builds::PrivateDirs {
+        self.view.private_dirs()
     }
 
     /// Lands the last commits and writes out what is pending. The view may still be mounted.

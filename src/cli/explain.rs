@@ -31,7 +31,7 @@ pub(super) struct Args {
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
     if sandbox::is_inside() {
-        return print(sandbox::ask_explain(&args.path)?.trim_end()).map(|()| ExitCode::SUCCESS);
+        return print(sandbox::ask_explain(&args.path, args.json)?.trim_end()).map(|()| ExitCode::SUCCESS);
     }
     let dir = state::resolved(args.project.as_deref().unwrap_or(Path::new(".")));
     let path = by_its_own_name(&dir.join(&args.path));

@@ -21,7 +21,7 @@ const MAX_PADDED: usize = 60;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The project's real directory
+    /// The project's real directory, or in a sandbox any directory of the view
     #[arg(default_value = ".")]
     dir: PathBuf,
     /// Exit with 1 if a visible file holds a secret or is withheld
@@ -62,9 +62,19 @@ fn summary(report: &Report) -> String {
             format!(", {files} withheld")
         }
     };
-    // An agent is not told which hidden paths exist.
-    let hidden =
-        if sandbox::is_inside() { String::new() } else { format!("{} hidden, ", report.count(Verdict::Hidden)) };
+    if report.left_out > 0 {
+        let _ = writeln!(
+            summary,
+            "Left out: {}. `veilfs scan DIR` lists one directory.",
+            count(report.left_out, "finding")
+        );
+    }
+    let hidden = if sandbox::is_inside() {
+        summary += "Hidden paths are not listed. If one seems to be missing, ask `veilfs explain PATH`.\n";
+        String::new()
+    } else {
+        format!("{} hidden, ", report.count(Verdict::Hidden))
+    };
     format!(
         "{summary}{hidden}{} emptied, {} masked{withheld}; scanned {} ({})",
         report.count(Verdict::Emptied) + report.count(Verdict::KeysOnly),
@@ -75,7 +85,9 @@ fn summary(report: &Report) -> String {
 }
 
 pub(super) fn main(args: Args) -> Result<ExitCode> {
-    let report = {
+    let report = if sandbox::is_inside() {
+        sandbox::ask_scan(&args.dir)?
+    } else {
         let project = open_project(&args.dir, &args.policy, Some(&args.log))?;
         if !project.policy.redact.enabled {
             tracing::warn!("redact.enabled is false, so no content is masked");

@@ -4,10 +4,12 @@
 //! makes that list for an agent.
 
 mod advice;
+pub(crate) mod inside;
 pub(crate) mod report;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,7 +19,7 @@ use serde::Serialize;
 use crate::backing::present;
 use crate::builds::PrivateDirs;
 use crate::container::{self, Withheld};
-use crate::detect::{self, dotenv};
+use crate::detect::{self, Span, dotenv};
 use crate::fault::{Answer, Wait};
 use crate::mask::{FileMask, MAX_SHOWN, Masker, OpenFile, is_git_path};
 use crate::policy::Policy;
@@ -32,14 +34,16 @@ pub(crate) const ADVICE: &str = "What the user can do, outside the sandbox:";
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reader {
     User,
-    /// Gets the same answer for a hidden path whether or not it exists.
+    /// Learns no value and no name that the view does not show. The answer for a hidden path is the same whether or not
+    /// that exists.
     Agent,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(crate) struct Explanation {
     path: String,
     /// `hidden`, `emptied`, `baseline`, `masked`, `withheld`, `shadowed`, `private`, `unscanned`, `unreadable` or `visible`.
+    /// In a sandbox it can also be `outside`.
     verdict: &'static str,
     rule: Option<String>,
     /// The policy file and line of the rule.
@@ -53,6 +57,22 @@ pub(crate) struct Explanation {
     /// What the user can do about it.
     #[serde(skip)]
     advice: Vec<String>,
+}
+
+impl Explanation {
+    /// The answer in a sandbox for a path that is in no view.
+    pub fn outside(path: &Path) -> Self {
+        let meaning = "It is outside the project. The sandbox holds the system's programs, a private home and what the \
+                       user shares with [sandbox] read and write.";
+        Self { path: shown(path), verdict: "outside", meaning: meaning.into(), ..Self::default() }
+    }
+
+    /// The JSON for an agent, which has the advice too.
+    pub fn json_with_advice(&self) -> String {
+        let mut json = serde_json::json!(self);
+        json["advice"] = self.advice.clone().into();
+        format!("{json:#}")
+    }
 }
 
 pub(crate) fn explain(
@@ -102,17 +122,17 @@ pub(crate) fn explain(
             ("unscanned", "It is shown as it is, secrets and all.".into())
         }
         Cover::Visible if !masker.masks() => ("unscanned", "Masking is off, so it is shown as it is.".into()),
-        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| judged(masker, path)) {
+        Cover::Visible => match stat.filter(|stat| stat.is_file()).map(|_| judged(masker, path, reader)) {
             Some(Err(fault)) => ("unreadable", format!("It cannot be scanned, so it is not shown: {fault}.")),
-            Some(Ok((_, Some(withheld)))) => {
+            Some(Ok(Judged { withheld: Some(withheld), .. })) => {
                 withheld_by = Some(shown(&*withheld.rule));
                 ("withheld", format!("It cannot be opened, because {withheld}."))
             }
-            Some(Ok((mask, None))) if !mask.spans().is_empty() => {
-                mask.spans().iter().for_each(|span| *spans.entry(shown(&*span.rule)).or_default() += 1);
+            Some(Ok(judged)) if !judged.spans.is_empty() => {
+                judged.spans.iter().for_each(|span| *spans.entry(shown(&*span.rule)).or_default() += 1);
                 ("masked", "Each secret reads as a placeholder. Leave one intact in this file, and saving keeps the real value.".into())
             }
-            Some(Ok((mask, None))) => match mask.unopened() {
+            Some(Ok(judged)) => match judged.unopened {
                 Some(format) => (
                     "visible",
                     format!("It is shown as it is. It is or holds {format} data, which veilfs does not look into."),
@@ -158,23 +178,41 @@ fn masked_parts(masker: &Masker, path: &Path) -> Option<Vec<String>> {
     Some(named.into_iter().filter_map(|item| item.key).chain(others.first().map(|_| rest.into())).collect())
 }
 
-/// The mask of the file at `path`, and why it is withheld, be that for its own sake or a SQLite companion's.
-fn judged(masker: &Masker, path: &Path) -> Answer<(FileMask, Option<Withheld>)> {
-    let mask = scanned(masker, path)?;
-    let of_other = |other: PathBuf| {
-        let mask = scanned(masker, &other).ok()?;
-        mask.withheld().filter(|withheld| withheld.is_database).map(|withheld| withheld.of_companion(&other))
-    };
-    let withheld =
-        mask.withheld().cloned().or_else(|| container::family_of(path).filter(|it| it != path).find_map(of_other));
-    Ok((mask, withheld))
+/// What a scan has found in a visible file.
+struct Judged {
+    file: File,
+    spans: Vec<Span>,
+    /// Why it is withheld, be that for its own sake or a SQLite companion's.
+    withheld: Option<Withheld>,
+    unopened: Option<&'static str>,
 }
 
-fn scanned(masker: &Masker, path: &Path) -> Answer<FileMask> {
-    let fd = &masker.tree().file(path, OFlags::RDONLY)?;
-    let (file, mut mask) = (OpenFile { masker, path, fd, scanned: true, wait: Wait::AsNeeded }, FileMask::default());
-    mask.refresh(&file, &file.stat()?)?;
-    Ok(mask)
+fn judged(masker: &Masker, path: &Path, reader: Reader) -> Answer<Judged> {
+    let mut judged = scanned(masker, path, reader)?;
+    let of_other = |other: PathBuf| {
+        let withheld = scanned(masker, &other, reader).ok()?.withheld;
+        withheld.filter(|withheld| withheld.is_database).map(|withheld| withheld.of_companion(&other))
+    };
+    let withheld = judged.withheld.or_else(|| container::family_of(path).filter(|it| it != path).find_map(of_other));
+    // The cause and the rule name what is inside, such as an entry or a table.
+    judged.withheld = withheld.map(|withheld| match reader {
+        Reader::User => withheld,
+        Reader::Agent => Withheld::new("container", "it holds a secret, or cannot be checked for one"),
+    });
+    Ok(judged)
+}
+
+fn scanned(masker: &Masker, path: &Path, reader: Reader) -> Answer<Judged> {
+    let file = masker.tree().file(path, OFlags::RDONLY)?;
+    let open = OpenFile { masker, path, fd: &file, scanned: true, wait: Wait::AsNeeded };
+    let (before, mut mask) = (open.stat()?, FileMask::default());
+    mask.refresh(&open, &before)?;
+    let mut spans = mask.spans().to_vec();
+    if reader == Reader::Agent && !spans.is_empty() && open.stat()?.stamp() != before.stamp() {
+        // The agent may have written a guess at a password during the scan, and must not learn whether it was right.
+        spans.retain(|span| span.strong);
+    }
+    Ok(Judged { spans, withheld: mask.withheld().cloned(), unopened: mask.unopened(), file })
 }
 
 impl fmt::Display for Explanation {

@@ -1,12 +1,15 @@
 //! The list of what a view hides, empties, masks or withholds, as `veilfs scan` prints it.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::Reader;
+use crate::backing::{self, Io};
 use crate::container::Withheld;
 use crate::detect::{Engine, Span};
 use crate::policy::Policy;
@@ -61,7 +64,7 @@ pub(crate) struct Finding {
     pub verdict: Verdict,
     /// The path pattern, the detection rule, or why the path could not be read.
     pub rule: String,
-    /// Why the file is withheld.
+    /// Why the file is withheld. In a sandbox, it also names the masked entries of an env file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
@@ -80,22 +83,30 @@ impl Finding {
         Self { reason: Some(withheld.cause), ..Self::new(engine, path, Verdict::Withheld, &withheld.rule) }
     }
 
-    /// A row for each of the `spans` of `file`, and one for all the lines of a key.
-    pub fn masked(engine: &Engine, path: &Path, mut file: File, spans: &[Span]) -> io::Result<Vec<Self>> {
-        file.rewind()?;
-        let mut reader = BufReader::new(file).take(0);
-        let (mut line, mut at) = (1, 0);
-        let row = |lines: &[Span]| {
-            reader.set_limit(lines[0].start - std::mem::replace(&mut at, lines[0].start));
-            while let chunk @ [_, ..] = reader.fill_buf()? {
-                line += memchr::memchr_iter(b'\n', chunk).count() as u64;
-                let len = chunk.len();
-                reader.consume(len);
+    /// A row for each of the `spans` of `file`, and one for all the lines of a key. An agent's lines are those of the
+    /// view, where a placeholder holds no line end.
+    pub fn masked(engine: &Engine, path: &Path, mut file: File, spans: &[Span], reader: Reader) -> Io<Vec<Self>> {
+        let (mut line, mut at, mut rows) = (1, 0, Vec::new());
+        for (index, span) in spans.iter().enumerate() {
+            line += line_ends(&mut file, at..span.start).map_err(backing::errno)?;
+            at = if reader == Reader::Agent { span.end() } else { span.start };
+            if index == 0 || !span.continues(&spans[index - 1]) {
+                rows.push(Self { line: Some(line), ..Self::new(engine, path, Verdict::Masked, &span.rule) });
             }
-            Ok(Self { line: Some(line), ..Self::new(engine, path, Verdict::Masked, &lines[0].rule) })
-        };
-        spans.chunk_by(|line, next| next.continues(line)).map(row).collect()
+        }
+        Ok(rows)
     }
+}
+
+fn line_ends(file: &mut File, range: Range<u64>) -> io::Result<u64> {
+    file.seek(SeekFrom::Start(range.start))?;
+    let (mut reader, mut count) = (BufReader::new(file.take(range.end.saturating_sub(range.start))), 0);
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        count += memchr::memchr_iter(b'\n', chunk).count() as u64;
+        let len = chunk.len();
+        reader.consume(len);
+    }
+    Ok(count)
 }
 
 /// A file that is served although it is, or holds, something in a format that veilfs does not look into.
@@ -116,13 +127,20 @@ pub(crate) struct Report {
     /// In a sandbox, what the agent can ask of the user.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub advice: Vec<String>,
+    /// In a sandbox, how many further findings there are.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub left_out: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Report {
     pub fn new(files: usize, bytes: u64, mut findings: Vec<Finding>, mut unopened: Vec<Unopened>) -> Self {
         findings.sort();
         unopened.sort();
-        Self { version: FORMAT_VERSION, files, bytes, findings, unopened, advice: Vec::new() }
+        Self { version: FORMAT_VERSION, files, bytes, findings, unopened, advice: Vec::new(), left_out: 0 }
     }
 
     pub fn count(&self, verdict: Verdict) -> usize {

@@ -121,7 +121,12 @@ pub(super) enum Report {
 /// The first message that a program in the sandbox sends on the control socket.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
-    Explain(OsString),
+    Explain {
+        path: OsString,
+        json: bool,
+    },
+    /// The answer is the report on this directory, if it is one of a view.
+    Scan(OsString),
     /// The host hands the connection to a new task runner, which reads all further messages.
     Task,
 }

@@ -2,10 +2,13 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../run/harness.rs"]
+mod harness;
 
 mod baseline;
 mod filter;
 mod init;
+mod inside;
 mod policy;
 mod scan;
 mod view;

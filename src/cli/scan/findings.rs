@@ -15,6 +15,7 @@ use crate::backing::{self, Tree};
 use crate::container::{self, Ends, Format, Inspector, OnDisk, Outcome, Withheld};
 use crate::detect::{self, Engine, Span};
 use crate::error::{Context, Result};
+use crate::explain::Reader;
 use crate::explain::report::{Finding, Report, Unopened, Verdict, shown_path};
 use crate::mask::{self, PasswordCopies};
 use crate::project::Project;
@@ -136,7 +137,7 @@ impl Scan<'_> {
         }
         copies.into_iter().for_each(|copies| copies.add_to(&mut spans));
         if !spans.is_empty() {
-            self.findings.lock().extend(Finding::masked(&self.engine, path, file, &spans)?);
+            self.findings.lock().extend(Finding::masked(&self.engine, path, file, &spans, Reader::User)?);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Answers the requests that `veilfs explain` and `veilfs task` send from inside a sandbox.
+//! Answers the requests that `veilfs explain`, `scan` and `task` send from inside a sandbox.
 //!
 //! They arrive on the control socket, which init creates and the host listens on. Each client gets its own thread.
 
@@ -6,11 +6,15 @@ use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use super::Sandbox;
 use crate::channel::Channel;
+use crate::explain::report::Report;
+use crate::explain::{Explanation, inside};
 use crate::net::Gateway;
 use crate::sandbox::plan::Request;
-use crate::text::shown;
+use crate::session::Session;
 
 /// Clients are limited because each one costs the host a thread, and each task costs it a process.
 const MAX_CLIENTS: usize = 64;
@@ -43,7 +47,8 @@ impl Sandbox {
 
     fn answer_one(&self, client: Channel, tasks: Option<Tasks>) -> u64 {
         match (client.receive().map(|(request, _)| request), tasks) {
-            (Ok(Request::Explain(path)), _) => drop(client.send(&self.explain(Path::new(&path)), &[])),
+            (Ok(Request::Explain { path, json }), _) => drop(client.send(&self.explain(Path::new(&path), json), &[])),
+            (Ok(Request::Scan(dir)), _) => drop(client.send(&self.scan(Path::new(&dir), &client), &[])),
             (Ok(Request::Task), Some(tasks)) => {
                 self.session.wait_for_git();
                 return tasks(client, self.own_network());
@@ -53,7 +58,8 @@ impl Sandbox {
         0
     }
 
-    fn explain(&self, path: &Path) -> String {
+    /// The view that holds the absolute `path`, and the path in that view.
+    fn view_of(&self, path: &Path) -> Option<(&Session, PathBuf)> {
         // The path is normalised as text only. Resolving it on disk would tell the agent what exists on the host.
         let mut plain = PathBuf::new();
         for part in path.components() {
@@ -62,13 +68,19 @@ impl Sandbox {
                 _ => plain.push(part),
             }
         }
-        match self.session.views().find_map(|view| Some((view, plain.strip_prefix(&view.project().root).ok()?))) {
-            Some((view, inside)) => view.explain(inside),
-            None => format!(
-                "{} is outside the project. The sandbox holds the system's programs, a private home and what the \
-                 user shares with [sandbox] read and write.",
-                shown(&plain)
-            ),
-        }
+        self.session.views().find_map(|view| Some((view, plain.strip_prefix(&view.project().root).ok()?.into())))
+    }
+
+    fn explain(&self, path: &Path, json: bool) -> String {
+        let explanation =
+            self.view_of(path).map_or_else(|| Explanation::outside(path), |(view, inside)| view.explain(&inside));
+        if json { explanation.json_with_advice() } else { explanation.to_string() }
+    }
+
+    fn scan(&self, dir: &Path, client: &Channel) -> Option<Report> {
+        let (view, dir) = self.view_of(dir)?;
+        // The end of the session waits for this thread, so the scan stops when its client has gone.
+        let is_wanted = || poll(&mut [PollFd::new(client, PollFlags::RDHUP)], Some(&Timespec::default())) != Ok(1);
+        inside::scan(view.masker(), view.private_dirs(), &dir, &is_wanted)
     }
 }

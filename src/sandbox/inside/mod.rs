@@ -2,7 +2,7 @@
 //!
 //! [`namespaces`] is the namespace process, which forks [`init`]. Init builds the root directory with [`root`] and
 //! gives up its privileges with [`confine`] before it starts the command. [`client`] runs later, in each
-//! `veilfs explain` or `veilfs task` that the command starts.
+//! `veilfs explain`, `veilfs scan` or `veilfs task` that the command starts.
 
 mod as_root;
 mod client;
@@ -12,5 +12,5 @@ mod namespaces;
 mod overlay;
 mod root;
 
-pub(crate) use client::{ask_explain, ask_for_task, is_inside};
+pub(crate) use client::{ask_explain, ask_for_task, ask_scan, is_inside};
 pub(crate) use namespaces::main as stage;
