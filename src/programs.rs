@@ -107,7 +107,8 @@ pub(crate) fn is_program(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
-fn shared_before() -> Vec<PathBuf> {
+/// What sandboxes have shared writable so far.
+pub(crate) fn shared_before() -> Vec<PathBuf> {
     let list = state::home().ok().and_then(|home| std::fs::read(home.join(SHARED_LIST)).ok()).unwrap_or_default();
     let paths = list.lines().map(|line| PathBuf::from(OsStr::from_bytes(line)));
     paths.filter(|path| path.is_absolute()).collect()

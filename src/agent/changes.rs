@@ -82,16 +82,15 @@ impl Change {
             let (name, own) = (shown(edit.setting.file.name()), shown(copies.home_path.join(edit.setting.file.own())));
             Error::failure(format!("cannot merge {name}: {cause}; merge {own} by hand, then discard it"))
         };
+        let stamps = Vec::from_iter(edits.iter().map(|edit| edit.setting.file.real_stamp()));
         let merged = edits.iter().map(|edit| edit.accepted(copies).map_err(|cause| by_hand(edit, cause)));
-        for (edit, content) in edits.iter().zip(merged.collect::<Result<Vec<_>>>()?) {
+        for ((edit, content), stamp) in edits.iter().zip(merged.collect::<Result<Vec<_>>>()?).zip(stamps) {
             let file = &edit.setting.file;
             let mut write = || {
                 let mode = file.real().metadata().map_or(0o600, |real| real.permissions().mode());
-                backing::replace(
-                    &copies.destination(file)?,
-                    &content,
-                    mode | if edit.is_executable { 0o100 } else { 0 },
-                )?;
+                let mode = mode | if edit.is_executable { 0o100 } else { 0 };
+                // The file may hold a login that an agent outside has just refreshed.
+                backing::replace_if(&copies.destination(file)?, &content, mode, || file.real_stamp() == stamp)?;
                 edit.reset(copies)
             };
             write().context(|| format!("cannot write {}", shown(file.name())))?;

@@ -51,6 +51,14 @@ fn is_real_ours(copies: &Copies, spot: &Spot, entry: &Path) -> bool {
 
 /// With `is_alone` false another run may have a conversation open, so no copy is replaced.
 pub(super) fn bring_in(copies: &mut Copies, spot: &Spot, is_alone: bool) -> Result<()> {
+    // A conversation that the user has removed, perhaps for a secret in it, goes from the agent too.
+    let own = listing::own_entries(&copies.home, &spot.own, &spot.rules.conversations);
+    for path in Vec::from_iter(own.iter().flat_map(|entry| listing::own_files(&copies.home, &spot.own, entry))) {
+        let file = File { spot, path: &path, is_entry: false };
+        if is_alone && copies.is_untouched(&file) && file.real_stamp().is_none() && copies.remove_own(&file).is_ok() {
+            copies.record.files.remove(&file.real());
+        }
+    }
     let entries = listing::real_entries(&spot.real, &spot.rules.conversations);
     let ours = entries.iter().filter(|entry| is_real_ours(copies, spot, entry));
     let paths = ours.flat_map(|entry| copies.real_files(spot, entry).files).filter(|path| is_text(path));
@@ -61,7 +69,8 @@ pub(super) fn bring_in(copies: &mut Copies, spot: &Spot, is_alone: bool) -> Resu
     for (found, path) in &paths {
         let file = File { spot, path, is_entry: false };
         total += found.len();
-        let has_copy = copies.own_stamp(&file).is_some();
+        let own = copies.own_stamp(&file);
+        let has_copy = own.is_some();
         if total > MAX_TOTAL && !has_copy {
             continue;
         }
@@ -73,7 +82,7 @@ pub(super) fn bring_in(copies: &mut Copies, spot: &Spot, is_alone: bool) -> Resu
         let mut copy = || {
             let stamp = file.real_stamp();
             if let Some(masked) = file.read_real()?.map(|real| copies.mask(&file, real)).transpose()?.flatten() {
-                copies.write_own(&file, &masked)?;
+                copies.write_own(&file, &masked, own)?;
                 copies.note_given(&file, stamp, &masked, copies.own_stamp(&file), false);
             }
             io::Result::Ok(())
@@ -142,7 +151,7 @@ fn carry(copies: &mut Copies, file: &File) -> io::Result<()> {
         (Some(_), _) if !is_in_step => return Err(io::Error::other("it has changed outside too")),
         _ => {
             let restored = copies.restore(file, &own, real.as_deref().unwrap_or_default())?;
-            backing::replace(&copies.destination(file)?, &restored, 0o600)?;
+            backing::replace_if(&copies.destination(file)?, &restored, 0o600, || file.real_stamp() == real_stamp)?;
         }
     }
     // If the user's side had gone on as well, the next start must copy it in again.

@@ -210,14 +210,18 @@ impl<'a> Copies<'a> {
         Ok(self.own_stamp(file).map(|_| self.home.read(&file.own(), MAX_SIZE)).transpose()?)
     }
 
-    /// Replaces the agent's file. It gets the mode and the time of the user's, since agents resume the latest conversation.
-    pub fn write_own(&self, file: &File, content: &[u8]) -> io::Result<()> {
+    /// Replaces the agent's file, unless it has changed since it had the stamp `old`. It gets the mode and the time of the
+    /// user's, since agents resume the latest conversation.
+    pub fn write_own(&self, file: &File, content: &[u8], old: Option<Stamp>) -> io::Result<()> {
         let (own, real) = (file.own(), file.real().metadata().ok());
         let (dir, name) = self.home.make_parent(&own)?;
         let draft = Draft::new(dir.as_fd(), real.as_ref().map_or(0o600, |real| real.permissions().mode() | 0o600))?;
         backing::write_all_at(&draft.file, content, 0)?;
         if let Some(real) = real {
             draft.file.set_times(FileTimes::new().set_modified(real.modified()?))?;
+        }
+        if self.own_stamp(file) != old {
+            return Err(io::Error::other("a running agent has just changed its copy"));
         }
         Ok(draft.finish(name, RenameFlags::empty())?)
     }

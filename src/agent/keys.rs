@@ -10,12 +10,13 @@ use regex::{Regex, RegexSet};
 use serde_json::{Map, Value};
 use yaml_rust2::{Yaml, YamlLoader};
 
+use super::copies;
 use crate::detect::{self, dotenv};
 use crate::error::{Context, Result};
 use crate::policy::sandbox::Dir;
 
 /// Every value of a document that has no keys below it.
-pub(super) type Flat = BTreeMap<Vec<String>, Value>;
+pub(crate) type Flat = BTreeMap<Vec<String>, Value>;
 
 /// Reads JSON, which may have comments. `None` means that `content` is no JSON object.
 pub(super) fn from_json(content: &[u8]) -> Option<Flat> {
@@ -25,7 +26,7 @@ pub(super) fn from_json(content: &[u8]) -> Option<Flat> {
 }
 
 /// Reads a file in the format that its name gives.
-pub(super) fn from_file(name: &Path, content: &[u8]) -> Option<Flat> {
+pub(crate) fn from_file(name: &Path, content: &[u8]) -> Option<Flat> {
     let text = std::str::from_utf8(content).ok()?.trim_start_matches('\u{feff}');
     let value = match name.extension().and_then(|extension| extension.to_str()) {
         _ if detect::is_env_file(name) => {
@@ -128,23 +129,50 @@ impl LoginKeys {
         flat.into_iter().partition(|(key, value)| self.keys.has(key) && !runs(value))
     }
 
-    /// The login in `content`, or `None` if the file cannot be understood.
+    /// The login in `content`, or `None` if that is not JSON.
     pub fn take(&self, content: &[u8]) -> Option<Vec<u8>> {
-        if is_bare(content) { Some(content.to_vec()) } else { Some(to_json(&self.split(from_json(content)?).0)) }
+        Some(to_json(&self.split(from_json(content)?).0))
     }
 
-    /// `content` with `login` in place of the login that it has, or `None` if the two do not fit together.
+    /// `content` with `login` in place of the login that it has, or `None` if it is not JSON.
     pub fn put(&self, content: &[u8], login: &[u8]) -> Option<Vec<u8>> {
-        if is_bare(login) {
-            return (!content.contains(&b'{')).then(|| login.to_vec());
-        }
         let (_, mut rest) = self.split(from_json(content)?);
         rest.extend(from_json(login)?);
         Some(to_json(&rest))
     }
 }
 
-/// Whether `content` is text with no keys at all. It can hold no setting, so all of it is the login.
-pub(super) fn is_bare(content: &[u8]) -> bool {
-    !content.trim_ascii().is_empty() && !content.contains(&b'{')
+/// Whether `content` is a whole JSON object.
+pub(crate) fn is_json(content: &[u8]) -> bool {
+    !content.trim_ascii().is_empty() && from_json(content).is_some()
+}
+
+/// Whether the JSON `login` has nothing that `other` lacks, as after a logout. A blank value counts as none.
+pub(crate) fn adds_nothing(login: &[u8], other: &[u8]) -> bool {
+    let is_blank = |value: &Value| matches!(value.to_string().as_str(), "null" | "false" | "0" | "\"\"" | "{}" | "[]");
+    let both = from_json(login).zip(from_json(other));
+    both.is_some_and(|(login, other)| login.iter().all(|(key, it)| is_blank(it) || other.get(key) == Some(it)))
+}
+
+fn hashed(flat: &Flat) -> Flat {
+    flat.iter().map(|(key, value)| (key.clone(), copies::hash(value.to_string().as_bytes()).into())).collect()
+}
+
+/// The JSON `login` with a hash in place of each value.
+pub(crate) fn outline(login: &[u8]) -> Vec<u8> {
+    from_json(login).map(|flat| to_json(&hashed(&flat))).unwrap_or_default()
+}
+
+/// Joins two logins that both began as `outline`. `None` means that they have changed the same key.
+pub(crate) fn join(outline: &[u8], one: &[u8], other: &[u8]) -> Option<Vec<u8>> {
+    let (before, mut joined, other) = (from_json(outline)?, from_json(one)?, from_json(other)?);
+    let (ones, others) = (hashed(&joined), hashed(&other));
+    for key in before.keys().chain(others.keys()).filter(|key| others.get(*key) != before.get(*key)) {
+        if ![before.get(key), others.get(key)].contains(&ones.get(key)) {
+            return None;
+        }
+        joined.remove(key);
+        joined.extend(other.get(key).map(|value| (key.clone(), value.clone())));
+    }
+    Some(to_json(&joined))
 }

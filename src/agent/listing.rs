@@ -43,7 +43,7 @@ fn entries(patterns: &[String], list: impl Fn(&Path) -> Vec<PathBuf>) -> BTreeSe
         .collect()
 }
 
-pub(super) fn real_entries(dir: &Path, patterns: &[String]) -> BTreeSet<PathBuf> {
+pub(crate) fn real_entries(dir: &Path, patterns: &[String]) -> BTreeSet<PathBuf> {
     entries(patterns, |below| {
         dir.join(below).read_dir().into_iter().flatten().flatten().map(|it| it.file_name().into()).collect()
     })

@@ -17,7 +17,7 @@ pub(crate) mod changes;
 mod conversations;
 mod copies;
 pub(crate) mod keys;
-mod listing;
+pub(crate) mod listing;
 mod masking;
 pub(crate) mod note;
 mod settings;
@@ -53,12 +53,18 @@ impl Spot {
     pub fn all(project: &Project, profile: &Profile, places: &Places) -> Vec<Self> {
         let shared = [&profile.write, &project.policy.sandbox.write];
         let shared: Vec<_> = shared.into_iter().flat_map(|list| places.expand_all(list)).collect();
-        let spots = Dir::joined(&profile.dirs, |path| places.expand(path)).into_iter().map(|(real, rules)| {
+        Self::of(profile, places)
+            .filter(|it| !shared.contains(&it.real) && !it.real.starts_with(&project.root))
+            .collect()
+    }
+
+    /// Every directory that `profile` lists.
+    pub fn of(profile: &Profile, places: &Places) -> impl Iterator<Item = Self> {
+        Dir::joined(&profile.dirs, |path| places.expand(path)).into_iter().map(|(real, rules)| {
             let below = real.strip_prefix(&places.real_home).or_else(|_| real.strip_prefix(&places.home));
             let elsewhere = || Path::new(ELSEWHERE).join(real.strip_prefix("/").unwrap_or(&real));
             Self { own: below.map_or_else(|_| elsewhere(), Path::to_owned), real, rules }
-        });
-        spots.filter(|spot| !shared.contains(&spot.real) && !spot.real.starts_with(&project.root)).collect()
+        })
     }
 
     /// Whether this is the user's home directory itself, of which only the listed files are the agent's.

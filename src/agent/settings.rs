@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use similar::TextMerge;
 
 use super::copies::{Copies, File};
-use super::keys::{self, Flat, LoginKeys};
+use super::keys::{self, Flat, Keys, LoginKeys};
 use super::{Spot, listing, note};
 use crate::error::Result;
 use crate::text::shown;
@@ -39,7 +39,9 @@ pub(super) fn bring_in(copies: &mut Copies, spot: &Spot, note: &str) -> Result<(
         files.extend((is_noted && !spot.real.join(&entry).exists()).then(|| entry.clone()));
         for path in files.iter().filter(|path| !is_link(path)) {
             let file = File { spot, path, is_entry: *path == entry };
-            if is_noted || !copies.is_current(&file) || copies.own_stamp(&file).is_none() {
+            // A file with the login may have been made anew with only the login in it.
+            let is_rewritten = is_noted || spot.rules.logins.contains_key(path);
+            if is_rewritten || !copies.is_current(&file) || copies.own_stamp(&file).is_none() {
                 let note = is_noted.then_some(if noted == Some(path) { note } else { "" });
                 if let Err(cause) = Setting::of(file).and_then(|setting| setting.refresh(copies, note)) {
                     tracing::warn!("the agent does not get your {}: {cause}", shown(spot.name_of(path)));
@@ -78,15 +80,17 @@ impl<'a> Setting<'a> {
     }
 
     /// The user's settings, not yet masked. A file that holds the login often has a table for each directory in which
-    /// the agent has run, and those of other projects are left out.
+    /// the agent has run, and those of other projects are left out. Unless the profile lists the file as settings too,
+    /// its other keys are other logins, and only the reviewed ones count.
     pub fn users(&self, copies: &Copies) -> io::Result<Option<Vec<u8>>> {
-        let real = self.file.read_real()?;
-        let Some(login) = &self.login else { return Ok(real) };
-        let Some(real) = real.filter(|real| !keys::is_bare(real)) else { return Ok(None) };
-        let (_, mut rest) = login.split(parse(&real)?);
+        let (real, rules) = (self.file.read_real()?, &self.file.spot.rules);
+        let (Some(login), Some(content)) = (&self.login, &real) else { return Ok(real) };
+        let (_, mut rest) = login.split(parse(content)?);
+        let is_listed = rules.settings.iter().any(|it| Path::new(it) == self.file.path);
+        let reviewed = Keys::new(&rules.reviewed).map_err(io::Error::other)?;
         let is_foreign =
             |name: &String| name.starts_with('/') && !Path::new(name).starts_with(&copies.masker.project.root);
-        rest.retain(|key, _| !key.iter().any(is_foreign));
+        rest.retain(|key, _| (is_listed || reviewed.has(key)) && !key.iter().any(is_foreign));
         Ok(Some(keys::to_json(&rest)))
     }
 
@@ -98,7 +102,10 @@ impl<'a> Setting<'a> {
     /// The agent's settings. A file with none in it counts as no file.
     pub fn agents(&self, copies: &Copies) -> io::Result<Option<Vec<u8>>> {
         let own = copies.read_own(&self.file)?.map(|own| match &self.login {
-            Some(login) => keys::from_json(&own).map(|own| keys::to_json(&login.split(own).1)).unwrap_or_default(),
+            Some(login) => {
+                let rest = keys::from_json(&own).map(|own| login.split(own).1).filter(|rest| !rest.is_empty());
+                rest.as_ref().map(keys::to_json).unwrap_or_default()
+            }
             None => note::split(&own).1,
         });
         Ok(own.filter(|own| !own.is_empty()))
@@ -106,13 +113,18 @@ impl<'a> Setting<'a> {
 
     /// Makes `content` the agent's settings. With no `note`, the file keeps the one that it has.
     pub fn give(&self, copies: &Copies, content: Option<&[u8]>, note: Option<&str>) -> io::Result<()> {
-        let old = copies.read_own(&self.file)?;
+        let (stamp, old) = (copies.own_stamp(&self.file), copies.read_own(&self.file)?);
         let (had, settings) = (old.as_deref().unwrap_or_default(), content.unwrap_or_default());
         let new = match &self.login {
-            Some(_) if content.is_none() && (old.is_none() || keys::is_bare(had)) => return Ok(()),
-            Some(keys) => keys
-                .put(settings, &keys.take(had).filter(|it| !keys::is_bare(it)).unwrap_or_default())
-                .ok_or_else(not_json)?,
+            // An agent that is running may be writing its login at this moment.
+            Some(_) if !keys::is_json(had) => return Ok(()),
+            Some(login) => {
+                let new = login.take(had).and_then(|it| login.put(settings, &it)).ok_or_else(not_json)?;
+                if keys::from_json(&new) == keys::from_json(had) {
+                    return Ok(());
+                }
+                new
+            }
             None => note::join(note.map_or(note::split(had).0, str::as_bytes), settings),
         };
         let is_executable = |mode: u32| mode & 0o100 != 0;
@@ -123,7 +135,7 @@ impl<'a> Setting<'a> {
         match content {
             None if new.is_empty() => copies.remove_own(&self.file),
             _ if old.as_ref() == Some(&new) && has_mode => Ok(()),
-            _ => copies.write_own(&self.file, &new),
+            _ => copies.write_own(&self.file, &new, stamp),
         }
     }
 

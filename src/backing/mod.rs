@@ -131,6 +131,12 @@ impl Tree {
 
     /// Puts `content` at `path` whole or not at all, durably.
     pub fn replace(&self, path: &Path, content: &[u8], mode: u32) -> Io<()> {
+        self.replace_if(path, content, mode, || true)
+    }
+
+    /// As [`Self::replace`], but it fails with EAGAIN unless `is_wanted` holds at the last moment. That is for a file
+    /// which another program may write meanwhile.
+    pub fn replace_if(&self, path: &Path, content: &[u8], mode: u32, is_wanted: impl FnOnce() -> bool) -> Io<()> {
         let (dir, name) = self.make_parent(path)?;
         let draft = Draft::new(dir.as_fd(), mode)?;
         write_all_at(&draft.file, content, 0)?;
@@ -139,6 +145,9 @@ impl Tree {
             let _ = std::os::unix::fs::fchown(&draft.file, Some(old.uid), Some(old.gid));
         }
         fs::fsync(&draft.file)?;
+        if !is_wanted() {
+            return Err(Errno::AGAIN);
+        }
         draft.finish(name, fs::RenameFlags::empty())?;
         fs::fsync(self.open_dir(split(path)?.0)?)
     }
@@ -163,8 +172,12 @@ pub(crate) fn read_following_links(file: &Path, limit: u64) -> std::io::Result<V
 
 /// As [`Tree::replace`], for a file that is named by its whole path and whose directory exists.
 pub(crate) fn replace(file: &Path, content: &[u8], mode: u32) -> Io<()> {
+    replace_if(file, content, mode, || true)
+}
+
+pub(crate) fn replace_if(file: &Path, content: &[u8], mode: u32, is_wanted: impl FnOnce() -> bool) -> Io<()> {
     let (dir, name) = split(file)?;
-    Tree::at(dir)?.replace(Path::new(name), content, mode)
+    Tree::at(dir)?.replace_if(Path::new(name), content, mode, is_wanted)
 }
 
 /// A file under a name that the view never serves, removed unless it is finished.

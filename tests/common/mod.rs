@@ -212,6 +212,14 @@ impl Shop {
         }
     }
 
+    /// Covers a part of /proc, as a container does. Any other mount of it that is whole would lift the restriction.
+    pub fn mask_proc(&self) {
+        self.outside(
+            "findmnt -lnt proc -o TARGET | while read -r at; do mount --bind /dev/null \"$at/uptime\" || true; done",
+        )
+        .ok();
+    }
+
     /// Writes a file in the real project, with its directories.
     pub fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
         let path = self.real.join(path);

@@ -64,7 +64,7 @@ fn user_namespaces_that_are_turned_off_get_their_setting() {
 #[test]
 fn a_proc_that_is_partly_covered_is_named() {
     isolated(|shop| {
-        shop.outside("mount --bind /dev/null /proc/uptime").ok();
+        shop.mask_proc();
         assert_eq!(diagnosis(shop, "").0, ["sandbox: masked-proc"]);
     });
 }

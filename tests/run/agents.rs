@@ -1,77 +1,24 @@
 //! Profiles: each agent gets its own login and variables, and no other's.
 
-use std::fs;
-
-use rustix::process::Signal;
-
-use crate::as_both_users;
-use crate::common::{Ran, Shop, eventually, isolated};
+use crate::common::{Ran, Shop, isolated};
 use crate::harness::{Sandboxed, Talk};
 
-fn as_agent(shop: &Shop, agent: &str, script: &str) -> Ran {
+pub fn as_agent(shop: &Shop, agent: &str, script: &str) -> Ran {
     Ran::of(&mut shop.sandbox(&["-q", "--agent", agent], script))
-}
-
-as_both_users!(a_login_replaced_by_rename_lasts_and_both_sides_see_it);
-
-fn a_login_replaced_by_rename_lasts_and_both_sides_see_it(shop: &mut Shop) {
-    shop.write_home(".claude.json", "first\n");
-    shop.write_home(".claude/.credentials.json", "first\n");
-    let on_host = |file: &str| fs::read_to_string(shop.home.join(file)).unwrap();
-    let script = r#"cd; cat .claude.json
-        for file in .claude/.credentials.json .claude.json; do echo inside > $file.new; mv $file.new $file; done
-        until grep outside .claude.json; do sleep 0.01; done; read; echo last > new; mv new .claude.json"#;
-    let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
-    agent.expect("first");
-    eventually("the host has the new login", || on_host(".claude.json") == "inside\n");
-    assert_eq!(on_host(".claude/.credentials.json"), "inside\n");
-    shop.outside("cd; echo outside > new; mv new .claude.json").ok();
-    agent.expect("outside");
-    agent.send("\n");
-    assert_eq!(agent.exit_code(), Some(0));
-    assert_eq!(on_host(".claude.json"), "last\n");
-    assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "last\n");
-}
-
-#[test]
-fn a_login_written_just_before_a_kill_is_carried_over_at_the_next_start() {
-    isolated(|shop| {
-        shop.write_home(".claude.json", "old\n");
-        let script = "exec 3> ~/.claude.json; echo new >&3; echo written; sleep 200";
-        let mut agent = Talk::piped(shop.sandbox(&["-q", "--agent", "claude"], script));
-        agent.expect("written");
-        agent.signal(Signal::KILL);
-        agent.exit_code();
-        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "new\n");
-        assert_eq!(shop.outside("cat ~/.claude.json; rm ~/.claude.json").ok(), "new\n");
-        as_agent(shop, "claude", "test ! -e ~/.claude.json").ok();
-    });
-}
-
-#[test]
-fn a_link_in_place_of_the_login_is_not_followed() {
-    isolated(|shop| {
-        shop.write_home(".claude.json", "login\n");
-        as_agent(shop, "claude", "ln -sf \"$PWD/.env\" ~/.claude.json").ok();
-        assert_eq!(shop.outside("cat ~/.claude.json").ok(), "login\n");
-        assert_eq!(as_agent(shop, "claude", "cat ~/.claude.json").ok(), "login\n");
-        assert!(shop.read_real(".env").starts_with("STRIPE_KEY"));
-    });
 }
 
 #[test]
 fn each_agent_gets_only_its_own_login_and_variables() {
     isolated(|shop| {
-        let logins = [
-            ".claude/.credentials.json",
-            ".claude.json",
-            ".codex/auth.json",
-            ".gemini/oauth_creds.json",
-            ".aider.conf.yml",
-            ".local/share/opencode/auth.json",
-        ];
-        for login in logins {
-            shop.write_home(login, &format!("login={login}\n"));
+        for (login, key) in [
+            (".claude/.credentials.json", "claudeAiOauth"),
+            (".claude.json", "oauthAccount"),
+            (".codex/auth.json", "tokens"),
+            (".gemini/oauth_creds.json", "scope"),
+            (".aider.conf.yml", "model"),
+            (".local/share/opencode/auth.json", "provider"),
+        ] {
+            shop.write_home(login, &format!(r#"{{"{key}": {{"key": "login={login}"}}}}"#));
         }
         let variables =
             ["CLAUDE_X", "CODEX_X", "GEMINI_X", "AIDER_X", "OPENCODE_X", "CURSOR_X"].map(|name| (name, "1"));
@@ -85,7 +32,7 @@ fn each_agent_gets_only_its_own_login_and_variables() {
             ("other", ""),
         ] {
             // The profile goes by the command's name.
-            shop.write(agent, "#!/bin/sh\necho $( (env | grep _X=; grep -rh ^login= ~) | LC_ALL=C sort)\n");
+            shop.write(agent, "#!/bin/sh\necho $( (env | grep _X=; grep -rho 'login=[a-z./_]*' ~) | LC_ALL=C sort)\n");
             shop.outside(&format!("chmod +x {agent}")).ok();
             let seen = Ran::of(shop.command("veilfs").args(["run", &format!("./{agent}")]).envs(variables)).ok();
             assert_eq!(seen.trim(), expected);

@@ -6,13 +6,10 @@ use std::os::unix::net::UnixListener;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::agents::as_agent;
 use crate::as_both_users;
 use crate::common::{Ran, Shop, assert_no_secret, env_key, eventually, isolated, noise, token};
 use crate::harness::{Sandboxed, Talk};
-
-fn as_agent(shop: &Shop, agent: &str, script: &str) -> Ran {
-    Ran::of(&mut shop.sandbox(&["-q", "--agent", agent], script))
-}
 
 fn claude(shop: &Shop, script: &str) -> Ran {
     as_agent(shop, "claude", script)
@@ -68,7 +65,8 @@ fn only_the_agents_own_login_shows(shop: &mut Shop) {
     let mut state = servers(&token());
     state["projects"] = json!({"/else/where": servers(&other)});
     shop.write_home(".claude.json", &state.to_string());
-    let logins = json!({"claudeAiOauth": {"accessToken": login}, "mcpOAuth": {"gh": {"accessToken": token()}}});
+    let logins =
+        json!({"claudeAiOauth": {"accessToken": login}, "mcpOAuth": {"gh": {"accessToken": token()}}, "plugin": other});
     shop.write_home(".claude/.credentials.json", &logins.to_string());
     let settings = json!({"env": {"ANTHROPIC_API_KEY": key, "GH": token()}});
     shop.write_home(".claude/settings.json", &format!("\u{feff}// mine\r\n{settings}\r\n"));
@@ -205,6 +203,17 @@ fn a_conversation_goes_on_from_either_side() {
             shop.outside("cd ~/.claude/projects; ls ./*; cat ./*/memory/M.md").ok(),
             "a.jsonl\nmemory\nbetter\n"
         );
+    });
+}
+
+#[test]
+fn a_conversation_that_the_user_removes_goes_from_the_agent_too() {
+    isolated(|shop| {
+        let dir = conversations(shop);
+        shop.write_home(&format!("{dir}/a.jsonl"), "1\n");
+        assert_eq!(claude(shop, &format!("cd ~/{dir}; echo 2 > b.jsonl; ls")).ok(), "a.jsonl\nb.jsonl\n");
+        shop.outside(&format!("rm ~/{dir}/a.jsonl")).ok();
+        assert_eq!(claude(shop, &format!("ls ~/{dir}")).ok(), "b.jsonl\n");
     });
 }
 

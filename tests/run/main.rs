@@ -10,6 +10,7 @@ mod doors;
 mod further;
 mod kernels;
 mod layouts;
+mod logins;
 mod packages;
 mod process;
 mod refusals;

@@ -3,7 +3,7 @@
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::common::{Shop, isolated};
-use crate::harness::{Sandboxed, as_ordinary_user, expect_nothing_left};
+use crate::harness::{Sandboxed, expect_nothing_left};
 
 /// From here on, the test and what it starts meet a kernel without this call.
 pub fn without(call: libc::c_long) {
@@ -76,8 +76,9 @@ fn a_closed_fuse_device_is_named() {
 
 #[test]
 fn a_masked_proc_is_named() {
-    as_ordinary_user(|shop| {
-        rustix::mount::mount_bind("/dev/null", "/proc/uptime").unwrap();
+    isolated(|shop| {
+        shop.mask_proc();
+        shop.become_ordinary_user();
         assert_refused(shop, "unmask /proc");
     });
 }

@@ -77,6 +77,18 @@ fn a_link_that_the_agent_made_shares_nothing() {
 }
 
 #[test]
+fn a_link_in_a_directory_that_was_once_shared_writable_shares_nothing() {
+    isolated(|shop| {
+        shop.write_home("private/key", &token());
+        shop.write_home(".cache/uv/package", "downloaded\n");
+        shop.configure("[sandbox]\nwrite = ['~/.cache']");
+        shop.run("ln -s ~/private ~/.cache/pip").ok();
+        shop.configure("");
+        assert_eq!(shop.run("cat ~/.cache/*/*").ok(), "downloaded\n");
+    });
+}
+
+#[test]
 fn a_home_and_a_login_behind_the_users_own_links_work() {
     isolated(|shop| {
         shop.write_home("dotfiles/codex/auth.json", "login\n");

@@ -72,12 +72,14 @@ fn a_project_with_an_odd_name_in_the_home_works() {
 #[test]
 fn the_summaries_say_what_is_open_and_what_happened() {
     isolated(|shop| {
+        shop.write_home(".codex/auth.json", "login");
         let mut command = shop.sandbox(&["--agent", "codex"], "cat .env; ! cat conf/prod/key; echo N=1 > .env");
-        let ran = Ran::of(command.env("OPENAI_API_KEY", "fake-login"));
+        let ran = Ran::of(command.env("OPENAI_API_KEY", "fake-login").env("CODEX_X", "1"));
         assert_eq!((ran.code, ran.out.as_str()), (0, ""), "{ran}");
         for part in [
             "the whole network is open; any command may run",
-            "write ~/.codex; variables OPENAI_API_KEY",
+            "placeholders inside: OPENAI_API_KEY",
+            "login ~/.codex/auth.json; variables CODEX_X",
             "1 hidden",
             "veilfs review",
         ] {

@@ -18,8 +18,8 @@ use crate::policy::sandbox::{Base, Place, Profile};
 use crate::project::Project;
 use crate::role::Role;
 use crate::sandbox::plan::{Mount, PROGRAM_DIR, What};
-use crate::state;
 use crate::text::shown;
+use crate::{programs, state};
 
 pub(super) use tools::Launch;
 
@@ -58,6 +58,8 @@ pub(super) struct Layout<'a> {
     forbidden: Vec<PathBuf>,
     /// The directories that an agent can write to, where an earlier run may have left a symlink.
     untrusted: Vec<PathBuf>,
+    /// The directories that an earlier sandbox could write to. Their files may be shared, but must lead nowhere else.
+    once_written: Vec<PathBuf>,
     /// The paths that the policy and the profile share, each with whether it is writable.
     pub open: Vec<(PathBuf, bool)>,
 }
@@ -77,8 +79,11 @@ impl<'a> Layout<'a> {
             mounts: BTreeMap::new(),
             forbidden: forbidden.flat_map(|path| table.aliases(path).into_iter().chain([path.clone()])).collect(),
             untrusted: writable.flat_map(|list| places.expand_all(list)).map(|path| state::resolved(&path)).collect(),
+            once_written: programs::shared_before(),
             open: Vec::new(),
         };
+        // A directory that holds the user's home would make every link suspect, and the user has given it away already.
+        layout.once_written.retain(|dir| !places.real_home.starts_with(dir));
         layout.untrusted.extend(roots().cloned());
         let agents_dirs = contents.profiles.iter().flat_map(|profile| Spot::all(project, profile, places));
         let agents_files: Vec<_> = agents_dirs.flat_map(|spot| spot.real_paths()).collect();
@@ -89,7 +94,7 @@ impl<'a> Layout<'a> {
         layout.add_profile(profile)?;
         layout.add_policy(&policy.read, false)?;
         layout.add_policy(&policy.write, contents.role == Role::Agent)?;
-        crate::programs::remember_shared(layout.open.iter().filter(|(_, writable)| *writable).map(|(path, _)| path))?;
+        programs::remember_shared(layout.open.iter().filter(|(_, writable)| *writable).map(|(path, _)| path))?;
         layout.add_base(base);
         layout.add_agents_own(&contents)?;
         layout.mounts.retain(|at, _| !roots().any(|root| at.starts_with(root)));
@@ -265,7 +270,8 @@ impl<'a> Layout<'a> {
         if within(&self.forbidden, &route.end) {
             return Some("it is part of the real project or of veilfs's own files".into());
         }
-        let (link, _) = route.links.iter().find(|(link, _)| within(&self.untrusted, link))?;
+        let (link, _) =
+            route.links.iter().find(|(link, _)| within(&self.untrusted, link) || within(&self.once_written, link))?;
         Some(format!("an agent could have made the link {}; share its target by name", shown(link)))
     }
 

@@ -3,27 +3,34 @@
 //! A file cannot be mounted, since the agent replaces it by rename and a mount point refuses that. So the private home
 //! holds a copy, and each side's changes are carried to the other at once. A token that one side has refreshed is then
 //! never used again by the other. Where a file also holds settings, only the keys of the login are carried.
+//!
+//! A refreshed token may be the only valid one, so a file is never replaced while it is being written, and neither a
+//! broken file nor a logout inside goes out.
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bstr::ByteSlice;
 use rustix::fs::AtFlags;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::Places;
 use super::home;
 use crate::agent::Spot;
-use crate::agent::keys::LoginKeys;
-use crate::backing;
+use crate::agent::keys::{self, LoginKeys};
+use crate::backing::{self, Io, Tree};
 use crate::error::{Context, Error, Result};
 use crate::policy::sandbox::Place;
 use crate::state::{self, State};
 use crate::text::shown;
 
 const MAX_SIZE: u64 = 256 << 20;
+/// How often carrying a login is tried while other programs keep writing its files.
+const ATTEMPTS: usize = 20;
 
 pub(super) struct Logins(Arc<Vec<Login>>);
 
@@ -34,7 +41,10 @@ struct Login {
     private_home: PathBuf,
     /// The part of the file that is carried. With `None`, all of it is.
     keys: Option<LoginKeys>,
-    /// A file that holds the hash of the content which both sides last had. Locking it keeps other runs out.
+    /// This is false for a file of `sync`, which can hold anything.
+    is_login: bool,
+    /// A file that holds the hash of the login which both sides last had, and then its outline if it has keys. Locking
+    /// it keeps other runs out.
     record: PathBuf,
 }
 
@@ -49,6 +59,7 @@ impl Logins {
             };
             named.push((private_home.join(below), path, None));
         }
+        let synced = named.len();
         for (spot, file) in spots.iter().flat_map(|spot| spot.rules.logins.keys().map(move |file| (spot, file))) {
             let (copy, path) = (private_home.join(&spot.own).join(file), spot.real.join(file));
             if named.iter().all(|(_, other, _)| *other != path) {
@@ -58,19 +69,20 @@ impl Logins {
             }
         }
         let mut logins = Vec::new();
-        for (copy, path, keys) in named {
+        for (index, (copy, path, keys)) in named.into_iter().enumerate() {
             let record =
                 state.subdir("synced")?.join(&blake3::hash(copy.as_os_str().as_encoded_bytes()).to_hex()[..16]);
-            let login = Login { real: state::resolved(&path), copy, private_home: private_home.into(), keys, record };
-            login.reconcile().context(|| login.failure())?;
-            logins.push(login);
+            let (real, is_login) = (state::resolved(&path), index >= synced);
+            logins.push(Login { real, copy, private_home: private_home.into(), keys, is_login, record });
         }
         let logins = Self(Arc::new(logins));
+        // The files are watched first, so that no change is missed.
         if !logins.0.is_empty()
             && let Err(cause) = logins.follow()
         {
             tracing::warn!("cannot watch the login files ({cause}); their changes are carried over at exit");
         }
+        logins.0.iter().try_for_each(|login| login.reconcile(Moment::StartOrEnd).context(|| login.failure()))?;
         Ok(logins)
     }
 
@@ -80,9 +92,7 @@ impl Logins {
 
     fn follow(&self) -> io::Result<()> {
         let events = inotify::init(CreateFlags::CLOEXEC)?;
-        for dir in self.0.iter().flat_map(|login| [&login.real, &login.copy]).filter_map(|file| file.parent()) {
-            inotify::add_watch(&events, dir, WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO)?;
-        }
+        self.0.iter().try_for_each(|login| login.watch(&events))?;
         let logins = self.0.clone();
         std::thread::Builder::new().name("logins".into()).spawn(move || {
             let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
@@ -91,8 +101,12 @@ impl Logins {
                 let name = event.file_name().map(|name| name.to_bytes());
                 let named = |file: &Path| file.file_name().map(|own| own.as_encoded_bytes()) == name;
                 for login in logins.iter().filter(|login| name.is_none() || named(&login.real) || named(&login.copy)) {
+                    // An event with no name means that a directory has been removed or moved, or that events were lost.
+                    if name.is_none() {
+                        let _ = login.watch(&events);
+                    }
                     // A warning now would garble the agent's screen. If the failure lasts, it is reported at exit.
-                    let _ = login.reconcile();
+                    let _ = login.reconcile(Moment::Running);
                 }
             }
         })?;
@@ -101,14 +115,44 @@ impl Logins {
 
     pub fn finish(&self) {
         for login in self.0.iter() {
-            if let Err(cause) = login.reconcile() {
+            if let Err(cause) = login.reconcile(Moment::StartOrEnd) {
                 tracing::warn!("{}: {cause}", login.failure());
             }
         }
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Moment {
+    StartOrEnd,
+    /// A file that is not whole is then taken to be still in the making.
+    Running,
+}
+
+fn stamp(login: &[u8]) -> Vec<u8> {
+    format!("v1 {}\n", blake3::hash(login)).into_bytes()
+}
+
 impl Login {
+    fn copy_dir(&self) -> Io<Tree> {
+        let dir = self.copy.parent().and_then(|dir| dir.strip_prefix(&self.private_home).ok());
+        home::open_below(&self.private_home, dir.unwrap_or(Path::new("")))
+    }
+
+    fn watch(&self, events: &OwnedFd) -> io::Result<()> {
+        let flags = WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::MOVE_SELF;
+        inotify::add_watch(events, backing::by_descriptor(&self.copy_dir()?), flags)?;
+        inotify::add_watch(events, self.real.parent().unwrap_or(&self.real), flags)?;
+        Ok(())
+    }
+
+    fn read_real(&self) -> io::Result<Option<Vec<u8>>> {
+        match std::fs::read(&self.real) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => read.map(Some),
+        }
+    }
+
     fn failure(&self) -> String {
         format!("cannot keep {} and {} the same", shown(&self.real), shown(&self.copy))
     }
@@ -119,57 +163,88 @@ impl Login {
     }
 
     /// The content of one side's file with `login` in it.
-    fn put(&self, file: Option<Vec<u8>>, login: &[u8]) -> Option<Vec<u8>> {
-        self.keys.as_ref().map_or_else(|| Some(login.to_vec()), |keys| keys.put(&file.unwrap_or_default(), login))
+    fn put(&self, file: Option<&[u8]>, login: &[u8]) -> io::Result<Vec<u8>> {
+        let put = self.keys.as_ref().map_or_else(|| Some(login.to_vec()), |it| it.put(file.unwrap_or_default(), login));
+        put.ok_or_else(|| io::Error::other("yours is not valid JSON; mend or remove it"))
     }
 
-    /// Copies the side that has changed over the other. If both have changed, the newer one wins.
-    fn reconcile(&self) -> io::Result<()> {
+    /// Whether one side's `file` is empty, or should be JSON and is not.
+    fn is_broken(&self, file: Option<&[u8]>, other: Option<&[u8]>) -> bool {
+        let must_be_json = || self.keys.is_some() || other.is_some_and(keys::is_json);
+        file.is_some_and(|file| file.is_empty() || !keys::is_json(file) && must_be_json())
+    }
+
+    fn reconcile(&self, moment: Moment) -> io::Result<()> {
         let record = File::options().read(true).write(true).create(true).truncate(false).open(&self.record)?;
         record.lock()?;
-        let agreed = backing::read_range(&record, 0..record.metadata()?.len().min(1 << 10))?;
-        let stamp = |content: &[u8]| format!("v1 {}\n", blake3::hash(content)).into_bytes();
-        if !agreed.is_empty() && (agreed.len() != stamp(b"").len() || !agreed.starts_with(b"v1 ")) {
+        let mut agreed = backing::read_whole(&record, MAX_SIZE)?;
+        if !agreed.is_empty() && (agreed.find_byte(b'\n') != Some(stamp(b"").len() - 1) || !agreed.starts_with(b"v1 "))
+        {
             let (record_name, real) = (shown(&self.record), shown(&self.real));
             tracing::warn!(
                 "{record_name} is damaged, so the newer of {real} and the agent's copy is kept; log in again if that is \
                  the wrong one"
             );
             record.set_len(0)?;
+            agreed.clear();
         }
-        let name = Path::new(self.copy.file_name().unwrap_or_default());
-        let dir = self.copy.parent().and_then(|dir| dir.strip_prefix(&self.private_home).ok());
-        let copy_dir = home::open_below(&self.private_home, dir.unwrap_or(Path::new("")))?;
-        let real_file = match std::fs::read(&self.real) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
-            read => Some(read?),
-        };
+        for _ in 0..ATTEMPTS {
+            match self.carry(&agreed, moment) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(now) if now == agreed => return Ok(()),
+                now => {
+                    let now = now?;
+                    record.write_all_at(&now, 0)?;
+                    return record.set_len(now.len() as u64);
+                }
+            }
+        }
+        Err(io::Error::other("they keep changing"))
+    }
+
+    /// Gives both sides the same login. `agreed` is what the record holds, and the result is what it is to hold.
+    fn carry(&self, agreed: &[u8], moment: Moment) -> io::Result<Vec<u8>> {
+        let (copy_dir, name) = (self.copy_dir()?, Path::new(self.copy.file_name().unwrap_or_default()));
         // A link or a pipe that the agent put there counts as no file.
-        let copy_file = copy_dir.read(name, MAX_SIZE).ok();
-        let not_json = || io::Error::other("one of them is not valid JSON; mend or remove it");
-        let real = real_file.as_ref().map(|file| self.take(file).ok_or_else(not_json)).transpose()?;
-        // A file that is empty is about to be written, and must not pass for a logout.
-        let copy = copy_file.as_ref().filter(|file| !file.is_empty()).and_then(|file| self.take(file));
-        let changed = |side: &Option<Vec<u8>>| side.as_ref().is_some_and(|content| stamp(content) != agreed);
-        let modified = |file: &Path| file.symlink_metadata().and_then(|found| found.modified()).ok();
-        let copy_wins = changed(&copy) && (!changed(&real) || modified(&self.copy) > modified(&self.real));
-        let content = match (real, copy) {
-            (Some(real), Some(copy)) if real == copy => real,
-            (_, Some(copy)) if copy_wins => {
-                backing::replace(&self.real, &self.put(real_file, &copy).ok_or_else(not_json)?, 0o600)?;
-                copy
-            }
-            (Some(real), _) => {
-                let content = self.put(copy_file, &real).unwrap_or_else(|| real.clone());
-                home::update(&copy_dir, name, &content)?;
-                real
-            }
+        let read_copy = || copy_dir.read(name, MAX_SIZE).ok();
+        let files = (self.read_real()?, read_copy());
+        let (real_file, copy_file) = (files.0.as_deref(), files.1.as_deref());
+        let (real_is_broken, copy_is_broken) =
+            (self.is_broken(real_file, copy_file), self.is_broken(copy_file, real_file));
+        if moment == Moment::Running && (real_is_broken || copy_is_broken) {
+            return Ok(agreed.to_vec());
+        }
+        let copy_file = copy_file.filter(|_| !copy_is_broken);
+        let [real, copy] = [real_file, copy_file].map(|file| self.take(file?));
+        let is_changed = |login: &[u8]| !agreed.starts_with(&stamp(login));
+        let is_logout = |copy: &[u8]| keys::adds_nothing(copy, real.as_deref().unwrap_or_default());
+        let is_new = |copy: &&Vec<u8>| is_changed(copy) && !(self.is_login && is_logout(copy));
+        let login = match (&real, copy.as_ref().filter(is_new)) {
+            (Some(real), Some(copy)) if is_changed(real) && !real_is_broken => self.settle(agreed, real, copy),
+            (_, Some(login)) | (Some(login), None) => login.clone(),
             // The user has removed the real file, so the copy goes too.
-            (None, _) => {
+            (None, None) if real_file.is_none() && !agreed.is_empty() => {
                 let _ = rustix::fs::unlinkat(&copy_dir, name, AtFlags::empty());
-                return record.set_len(0);
+                return Ok(Vec::new());
             }
+            (None, None) => return Ok(agreed.to_vec()),
         };
-        record.write_all_at(&stamp(&content), 0)
+        if copy.as_ref() != Some(&login) {
+            copy_dir.replace_if(name, &self.put(copy_file, &login)?, 0o600, || read_copy() == files.1)?;
+        }
+        if real.as_ref() != Some(&login) {
+            let is_as_read = || self.read_real().is_ok_and(|now| now == files.0);
+            backing::replace_if(&self.real, &self.put(real_file, &login)?, 0o600, is_as_read)?;
+        }
+        Ok([stamp(&login), self.keys.as_ref().map(|_| keys::outline(&login)).unwrap_or_default()].concat())
+    }
+
+    /// Returns the login for when both sides have changed it. Changes to different keys, such as the tokens of two
+    /// providers, are both kept. Otherwise the newer file wins.
+    fn settle(&self, agreed: &[u8], real: &[u8], copy: &[u8]) -> Vec<u8> {
+        let outline = agreed.split_once_str("\n").map(|(_, outline)| outline).filter(|outline| keys::is_json(outline));
+        let modified = |file: &Path| file.symlink_metadata().and_then(|found| found.modified()).ok();
+        let newer = || if modified(&self.copy) > modified(&self.real) { copy } else { real }.to_vec();
+        outline.and_then(|outline| keys::join(outline, real, copy)).unwrap_or_else(newer)
     }
 }

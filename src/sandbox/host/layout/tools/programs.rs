@@ -62,7 +62,7 @@ impl Layout<'_> {
                     installed.push(shared);
                 }
             }
-            if depth < MAX_DEPTH {
+            if depth < MAX_DEPTH && !self.once_written.iter().any(|dir| file.starts_with(dir)) {
                 pending.extend(started_by(&file, &search, &self.places.home).into_iter().map(|next| (next, depth + 1)));
             }
             seen.push(path);
