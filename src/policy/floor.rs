@@ -44,18 +44,21 @@ const KEYS: &[(&str, &[&str])] = &[
     ("agents.*.files agents.*.programs", READING),
     ("agents.*.hide agents.*.watch agents.*.watch_keys agents.*.hosts agents.*.commands", &[]),
     ("network.allow commands.allow commands.supervised commands.env alerts.command", &[]),
+    ("broker.use tasks.*.use", &["broker.use", "secrets"]),
+    ("broker.agent_key", &["broker.agent_key", "secrets"]),
     ("secrets", &["secrets"]),
+    ("secrets.*.hosts secrets.*.send secrets.*.allow", &[]),
     ("secrets.*.command secrets.*.directory secrets.*.timeout secrets.*.dotenv secrets.*.key secrets.*.env", &[]),
     // A task's command is not judged by the list of commands.
     ("tasks", &["tasks", "secrets", "commands"]),
     ("tasks.*.command tasks.*.secrets tasks.*.env tasks.*.args tasks.*.stdin", &[]),
-    ("tasks.*.hosts tasks.*.ports tasks.*.pinned", &[]),
+    ("tasks.*.hosts tasks.*.ports tasks.*.pinned tasks.*.files tasks.*.cwd", &[]),
 ];
 
 /// What the floor sets. The default is no floor.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(crate) struct Floor {
-    table: Option<toml::Table>,
+    pub(super) table: Option<toml::Table>,
     hosts: Option<Vec<Host>>,
 }
 
@@ -126,7 +129,7 @@ impl Floor {
     fn is_upheld_by(&self, key: &str, value: &DeValue) -> bool {
         match (key, value) {
             (_, DeValue::Array(entries)) => entries.is_empty(),
-            ("redact.enabled", DeValue::Boolean(enabled)) => *enabled,
+            ("redact.enabled" | "broker.agent_key", DeValue::Boolean(enabled)) => *enabled,
             ("git.sign", DeValue::Boolean(signs)) => !signs,
             ("redact.env_files", DeValue::String(mode)) => mode == "empty",
             ("git.mode", DeValue::String(mode)) => mode == "hidden",
