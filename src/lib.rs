@@ -1,8 +1,5 @@
 //! A live, writable view of a project with the secrets taken out.
 
-// Replacing the policy of a running view has its parts, but no caller.
-#![allow(dead_code)]
-
 mod agent;
 mod audit;
 mod backing;
@@ -12,6 +9,7 @@ mod builds;
 mod channel;
 mod cli;
 mod container;
+mod control;
 mod detect;
 mod detours;
 mod error;
@@ -20,6 +18,7 @@ mod fault;
 mod fuse;
 mod git;
 mod mask;
+mod messages;
 mod mount;
 mod net;
 mod policy;
@@ -33,6 +32,7 @@ mod secret;
 mod session;
 mod state;
 mod store;
+mod summary;
 #[allow(unsafe_code)]
 mod sys;
 mod task;

@@ -6,10 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::control::Control;
 use crate::error::{Context, Result};
 use crate::fuse::mountpoint::{self, ConnectionId};
 use crate::project::Project;
@@ -46,9 +48,12 @@ struct Ended(Mutex<bool>, Condvar);
 /// A small child process ends the view if this process is killed.
 ///
 /// The view follows changes that other processes make to the project. This process should change the project
-/// through the view.
+/// through the view. The view also follows the policy: what tightens it applies at once, and the rest after
+/// `veilfs trust`.
 pub struct Mount {
-    session: Session,
+    session: Arc<Session>,
+    control: Arc<Control>,
+    controlling: Mutex<Option<JoinHandle<()>>>,
     keeper: Keeper,
     at: PathBuf,
     connection: Option<ConnectionId>,
@@ -92,6 +97,7 @@ impl Mount {
         )?;
         let store = session.masker().store.clone();
         let keeper = Keeper::start(&project.state, move || store.keep())?;
+        let (control, session) = (Arc::new(Control::open(&session, "mount", shown(&at))?), Arc::new(session));
         let ended = Arc::new(Ended::default());
         let signal = ended.clone();
         let device = Arc::downgrade(&sentry.device);
@@ -104,7 +110,12 @@ impl Mount {
             return Err(error);
         }
         let connection = mountpoint::connection_at(&at)?;
-        Ok(Self { session, keeper, at, connection, device, ended, outcome: Mutex::default(), messages })
+        let (outcome, controlling) = Default::default();
+        let mount = Self { session, control, controlling, keeper, at, connection, device, ended, outcome, messages };
+        let (session, control) = (mount.session.clone(), mount.control.clone());
+        let thread = std::thread::Builder::new().name("control".into()).spawn(move || control.serve(&session, None));
+        *mount.controlling.lock() = Some(thread.context(|| "cannot start a thread")?);
+        Ok(mount)
     }
 
     /// One line on what is protected and where the audit log is.
@@ -136,13 +147,19 @@ impl Mount {
             self.ended.1.wait_while_for(&mut self.ended.0.lock(), |ended| !*ended, LAST_WRITES);
         }
         let outcome = *outcome.get_or_insert_with(|| {
+            self.control.stop();
+            self.controlling.lock().take().map(JoinHandle::join);
             self.keeper.finish();
             self.session.finish()
         });
         detached.map(|()| outcome)
     }
 
-    /// Where a daemon with no terminal writes its warnings.
+    pub(crate) fn print_summary(&self) {
+        self.session.print_summary(false);
+    }
+
+    /// Where a daemon in the background writes its messages.
     pub(crate) fn messages(&self) -> &File {
         &self.messages
     }
@@ -156,7 +173,7 @@ impl Drop for Mount {
     }
 }
 
-/// The file that the daemon of the view at `at` keeps locked, and writes its warnings to when it has no terminal.
+/// The file that the daemon of the view at `at` keeps locked, and writes its messages to in the background.
 pub(crate) fn messages_file(state_dir: &Path, at: &Path) -> PathBuf {
     state_dir.join("mounts").join(format!("{}.log", &blake3::hash(at.as_os_str().as_bytes()).to_hex()[..16]))
 }

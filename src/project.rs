@@ -42,10 +42,14 @@ impl Project {
         Ok(Self { policy, ..project })
     }
 
-    /// Reads the policy again. What the `earlier` versions of its files protected stays protected.
-    pub fn read_policy(&self, earlier: &[Source]) -> Result<Policy> {
+    /// Reads the policy that is to follow `old` in a running view. What `old` protects stays protected, unless the
+    /// user has just `trusted` the directory whose policy has let it go.
+    pub fn next_policy(&self, old: &Policy, trusted: Option<&Path>) -> Result<Policy> {
         let sources = Source::of_project(&self.root, self.policy_file.as_deref(), &self.state)?;
-        self.completed(Policy::layered(&self.root, sources, earlier)?)
+        let earlier = old.versions_to_keep(&self.root, &sources, trusted)?;
+        let mut policy = self.completed(Policy::layered(&self.root, sources, &earlier)?)?;
+        policy.carry_over(old, &self.root, trusted.is_some())?;
+        Ok(policy)
     }
 
     /// Adds what does not come from a policy file.
@@ -69,6 +73,7 @@ impl Project {
     /// Adds `entries` to the list `key` of the policy, for as long as this command runs.
     pub fn add_flag(&mut self, flag: &'static str, key: &str, entries: Vec<String>) -> Result<()> {
         if !entries.is_empty() {
+            self.policy.floor.check(key, flag)?;
             let layer = format!("{key} = {}", toml::Value::from(entries));
             self.policy.apply(&layer, Path::new(flag), &self.root, true)?;
             self.flags.push((flag, layer));

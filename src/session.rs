@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use crate::audit::{Counts, Log};
+use crate::audit::{Counts, Log, Witness};
 use crate::backing::Stat;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fault::Wait;
 use crate::fuse::{self, Connection};
 use crate::git::Shadows;
 use crate::mask::Masker;
+use crate::policy::Policy;
 use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
 use crate::project::Project;
@@ -22,7 +23,7 @@ use crate::secret::Secret;
 use crate::sys::sentry::Sentry;
 use crate::text::{count, shown};
 use crate::view::{self, Git, Outside, Repositories, View};
-use crate::{explain, review};
+use crate::{explain, policy, review, summary};
 
 #[derive(Clone, Default)]
 pub(crate) struct Options {
@@ -55,6 +56,9 @@ pub(crate) struct Session {
     options: Options,
     masker: Arc<Masker>,
     log: Log,
+    witness: Arc<Witness>,
+    /// The line of the closing summary on what awaits review, once the session has finished.
+    awaiting: OnceLock<String>,
     view: Arc<View>,
     shadows: Arc<Shadows>,
     hidden: usize,
@@ -117,18 +121,29 @@ impl Session {
             maskers.iter().for_each(|other| masker.known.share_with(&other.known));
         }
         let log = Log::open(&project.audit_log, own.masker.known.engine())?;
+        let witness = Arc::new(Witness::new(project));
+        // A task's runner passes its events on to whoever has started it.
+        if options.role == Role::Agent {
+            log.tell(witness.clone(), &project.root);
+            let _ = policy::trust::upgrade(&project.policy, &project.state);
+        }
         // What a task wrote in a further directory would not be masked when that directory is a project itself.
         let read_only = options.read_only || options.role == Role::Task;
         let further = further.into_iter().map(|it| {
             let log = log.below(&it.project.root);
-            Self::wire(it, Options { read_only, ..options.clone() }, log, &maskers)
+            Self::wire(it, Options { read_only, ..options.clone() }, (log, witness.clone()), &maskers)
         });
         let further = further.collect::<Result<_>>()?;
-        Ok(Self { further, ..Self::wire(own, options, log, &maskers)? })
+        Ok(Self { further, ..Self::wire(own, options, (log, witness), &maskers)? })
     }
 
     /// Joins the parts of one view. `maskers` are those of all the session's views.
-    fn wire(surveyed: Surveyed, options: Options, log: Log, maskers: &[Arc<Masker>]) -> Result<Self> {
+    fn wire(
+        surveyed: Surveyed,
+        options: Options,
+        (log, witness): (Log, Arc<Witness>),
+        maskers: &[Arc<Masker>],
+    ) -> Result<Self> {
         let Surveyed { ref project, masker, outside, repositories, hidden, emptied } = surveyed;
         let others = maskers.iter().filter(|other| !Arc::ptr_eq(other, &masker));
         let others: Vec<_> = others.map(Arc::downgrade).collect();
@@ -164,7 +179,8 @@ impl Session {
         });
         log.set_engine(masker.known.engine());
 
-        Ok(Self { project: project.clone(), options, masker, log, view, shadows, hidden, emptied, further: Vec::new() })
+        let (project, awaiting, further) = (project.clone(), OnceLock::new(), Vec::new());
+        Ok(Self { project, options, masker, log, witness, awaiting, view, shadows, hidden, emptied, further })
     }
 
     /// This session, and then those of the further directories.
@@ -220,9 +236,32 @@ impl Session {
         &self.masker
     }
 
+    pub fn witness(&self) -> &Witness {
+        &self.witness
+    }
+
+    /// Puts `policy` in force in this view, and returns when only git's shadow may still follow the old one. The values
+    /// that only the `earlier` policies made known are forgotten.
+    pub fn set_policy(&self, policy: Arc<Policy>, earlier: &[Arc<Policy>]) -> Result<()> {
+        self.masker.set_policy(policy)?;
+        let forgotten =
+            if earlier.is_empty() { Ok(()) } else { self.masker.forget_values_of(earlier, &self.options.known) };
+        self.view.policy_changed();
+        self.shadows.poke();
+        forgotten
+    }
+
+    pub fn git_follows_policy(&self) -> bool {
+        !self.shadows.are_starting() && self.shadows.are_masked_with(self.masker.policy_fingerprint())
+    }
+
+    pub fn revoke_old_objects(&self) {
+        self.view.revoke_old_objects();
+    }
+
     /// What is protected, in one line.
     pub fn summary(&self) -> String {
-        let masking = if self.masker.masks { "secrets masked if any are found" } else { "secrets NOT masked" };
+        let masking = if self.masker.masks() { "secrets masked if any are found" } else { "secrets NOT masked" };
         let git = if self.shadows.has_any() { ", git shadowed" } else { "" };
         let read_only = if self.options.read_only { ", read-only" } else { "" };
         format!(
@@ -242,14 +281,31 @@ impl Session {
         self.view.private_dirs()
     }
 
+    /// The same for the user, as text and as JSON.
+    pub fn explain_to_user(&self, path: &Path) -> (String, serde_json::Value) {
+        let (policy, private) = (self.masker.policy(), self.view.private_dirs());
+        let explanation = explain::explain(&self.masker, &policy, private, path, explain::Reader::User);
+        (explanation.to_string(), serde_json::json!(explanation))
+    }
+
+    /// Prints the closing summary of a session that has finished. If `quiet`, that is only what awaits the user.
+    pub fn print_summary(&self, quiet: bool) {
+        let attempts = if quiet { Vec::new() } else { self.witness.attempts() };
+        let lines = summary::of_attempts(&attempts, &self.masker.policy(), self.log.run());
+        let awaiting = self.views().filter_map(|view| view.awaiting.get());
+        lines.iter().chain(awaiting).for_each(|line| tracing::info!("{line}"));
+    }
+
     /// Lands the last commits and writes out what is pending. The view may still be mounted.
     pub fn finish(&self) -> Outcome {
         for further in &self.further {
-            let (pending, root) = (further.finish().pending, shown(&further.project.root));
-            if pending > 0 && self.options.role == Role::Agent {
-                tracing::info!("{} awaiting `veilfs review --project {root}`", count(pending, "item"));
-            }
+            further.finish_view(&format!("veilfs review --project {}", shown(&further.project.root)));
         }
+        self.finish_view("veilfs review")
+    }
+
+    /// `review` is the command that settles what this view leaves pending.
+    fn finish_view(&self, review: &str) -> Outcome {
         self.view.close();
         let sources_are_past = self.view.finish_outputs();
         if self.shadows.finish() {
@@ -265,6 +321,7 @@ impl Session {
         if let Some(summary) = review::placeholder_summary(&items).filter(|_| self.options.role == Role::Agent) {
             tracing::warn!("{summary}");
         }
+        summary::awaiting(&items, review).into_iter().for_each(|line| drop(self.awaiting.set(line)));
         // A build that starts right after this must not find a file from the future. The wait is a second at most.
         std::thread::sleep(sources_are_past.saturating_duration_since(std::time::Instant::now()));
         Outcome { counts: self.log.counts(), pending: items.len() }

@@ -5,7 +5,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use super::append::Appender;
 use super::caller::{self, Caller, Callers};
 use super::record::{Record, VERSION};
 use super::tally::Tally;
-use super::{Counts, Event};
+use super::{Action, Counts, Event};
 use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::state;
@@ -30,6 +30,14 @@ const TICK: Duration = Duration::from_millis(500);
 const REQUEST_PATIENCE: Duration = Duration::from_millis(250);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Hears of each attempt as it is logged.
+pub(crate) trait Listener: Send + Sync {
+    /// It is called while the attempt waits for its answer, and so must be quick.
+    fn hear(&self, attempt: &Record);
+    /// Finishes what it has put off.
+    fn flush(&self) {}
+}
+
 /// The second field is the directory that this handle's paths are relative to, unless that is the project.
 #[derive(Clone)]
 pub(crate) struct Log(Arc<Shared>, Option<Arc<Path>>);
@@ -40,6 +48,8 @@ struct Shared {
     engine: RwLock<Engine>,
     callers: Callers,
     writer: Mutex<Writer>,
+    /// The listener, and the project's directory.
+    listener: OnceLock<(Arc<dyn Listener>, PathBuf)>,
 }
 
 struct Writer {
@@ -64,7 +74,14 @@ impl Log {
         let (tally, backlog, counts) = Default::default();
         let writer = Mutex::new(Writer { appender, tally, backlog, counts, failing: false, ticking: false });
         let (run, engine) = (hex::encode(run), RwLock::new(engine));
-        Ok(Self(Arc::new(Shared { run, path, engine, callers: Callers::new(Path::new("/proc")), writer }), None))
+        let (callers, listener) = (Callers::new(Path::new("/proc")), OnceLock::new());
+        Ok(Self(Arc::new(Shared { run, path, engine, callers, writer, listener }), None))
+    }
+
+    /// Tells `listener` of the attempts on the project at `root` from now on. It does not hear of a hidden path at which
+    /// nothing is, since many programs look for such names each time they start.
+    pub fn tell(&self, listener: Arc<dyn Listener>, root: &Path) {
+        let _ = self.0.listener.set((listener, root.into()));
     }
 
     /// A handle on the same run for the view of a further directory. It logs each path in full.
@@ -81,7 +98,13 @@ impl Log {
     /// read. Unless the attempt is a repeat, it is in the file when this returns.
     pub fn record(&self, event: Event<'_>) {
         let whole = self.1.as_ref().map(|dir| dir.join(event.path));
-        let attempt = self.0.describe(Event { path: whole.as_deref().unwrap_or(event.path), ..event });
+        let path = whole.as_deref().unwrap_or(event.path);
+        let attempt = self.0.describe(Event { path, ..event });
+        if let Some((listener, root)) = self.0.listener.get()
+            && (event.action != Action::Hidden || root.join(path).symlink_metadata().is_ok())
+        {
+            listener.hear(&attempt);
+        }
         let writer = &mut *self.0.writer.lock();
         writer.counts.add(event.action, 1);
         if writer.backlog.len() < MAX_BACKLOG {
@@ -101,6 +124,7 @@ impl Log {
     /// Writes every attempt so far to disk.
     pub fn flush(&self) {
         self.0.flush();
+        self.0.listener.get().inspect(|(listener, _)| listener.flush());
     }
 
     /// This run's attempts.

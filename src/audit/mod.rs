@@ -3,8 +3,9 @@
 //! Each event is one line of JSON ([`record`]) that is tied to the line before it by a hash ([`chain`]). [`Log`]
 //! records events: it looks up the calling process ([`caller`]), sums up repeats ([`tally`]) and appends to the file
 //! ([`append`]). `veilfs audit` reads them back with [`Reader`], and presents them with [`report`] or checks them with
-//! [`Check`].
+//! [`Check`]. A [`Witness`] hears of the events as they happen, for the closing summary and for [`alerts`].
 
+mod alerts;
 mod append;
 mod caller;
 mod chain;
@@ -18,6 +19,7 @@ pub(crate) mod report;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod witness;
 
 use std::path::Path;
 
@@ -26,9 +28,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use chain::Link;
 pub(crate) use check::Check;
 pub(crate) use filter::{Filter, PathPattern, moment};
-pub(crate) use log::Log;
+pub(crate) use log::{Listener, Log};
 pub(crate) use read::{Line, Reader};
 pub(crate) use record::Record;
+pub(crate) use witness::{Attempt, Witness};
 
 /// What veilfs did about an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]

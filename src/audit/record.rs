@@ -65,14 +65,14 @@ impl Record<'_> {
         word.and_then(|word| word.rsplit('/').next()).unwrap_or_default()
     }
 
-    pub(super) fn to_static(&self) -> Record<'static> {
+    pub fn to_static(&self) -> Record<'static> {
         let [run, op, path, rule, command] =
             [&self.run, &self.op, &self.path, &self.rule, &self.command].map(|text| text.to_string().into());
         Record { run, op, path, rule, command, ..*self }
     }
 
     /// Makes this line stand for `other`'s attempts too, keeping what they have in common.
-    pub(super) fn absorb(&mut self, other: &Self) {
+    pub(super) fn absorb(&mut self, other: &Record) {
         if self.command != other.command {
             let same = self.program() == other.program();
             self.command = if same { format!("{} {VARIOUS}", self.program()).into() } else { VARIOUS.into() };

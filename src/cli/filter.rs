@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use rustix::event::Timespec;
 
 use super::shared::{LogFlag, PolicyFlag, check_written, open_project};
-use crate::audit::{Action, Event, Log};
+use crate::audit::{Action, Event, Log, Witness};
 use crate::detect::{Engine, Stream};
 use crate::error::{Context, Result};
 use crate::project::Project;
@@ -49,7 +50,10 @@ impl Alerts<'_> {
         if self.count <= MAX_PRINTED {
             tracing::warn!("masked a secret in the output ({})", shown(rule));
         }
-        if let Ok(log) = self.log.get_or_insert_with(|| Log::open(&self.project.audit_log, self.engine.clone())) {
+        let Self { project, engine, .. } = *self;
+        let listened = |log: &Log| log.tell(Arc::new(Witness::new(project)), &project.root);
+        if let Ok(log) = self.log.get_or_insert_with(|| Log::open(&project.audit_log, engine.clone()).inspect(listened))
+        {
             let (pid, uid) = (std::process::id(), rustix::process::getuid().as_raw());
             let path = Path::new("-");
             log.record(Event { action: Action::Alert, op: "filter", path, rule, pid, uid, command: None });

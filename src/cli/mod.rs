@@ -3,6 +3,7 @@
 //!
 //! The commands whose names end in `-stage` are hidden. veilfs runs them itself, to start its own helper processes.
 
+mod allow;
 mod audit;
 mod baseline;
 mod completions;
@@ -18,6 +19,7 @@ mod run;
 mod scan;
 mod shared;
 mod state;
+mod status;
 mod task;
 mod trust;
 mod unmount;
@@ -49,6 +51,10 @@ enum Cli {
     Filter(filter::Args),
     /// Settle pending .env edits, held commits and values that left a file
     Review(review::Args),
+    /// Show this project's running views, and what awaits review
+    Status(status::Args),
+    /// Let a running sandbox reach one more host or path, until it ends
+    Allow(allow::Args),
     /// Read the audit log
     Audit(audit::Args),
     /// Play an agent that obeys an injected instruction, and report what leaks
@@ -73,6 +79,9 @@ enum Cli {
         #[arg(long)]
         task: bool,
     },
+    /// The step that adds a path to a running sandbox
+    #[command(hide = true)]
+    ShareStage,
     /// The probes that `verify` runs
     #[command(hide = true)]
     VerifyStage {
@@ -102,6 +111,8 @@ pub fn main() -> ExitCode {
         Cli::Explain(args) => explain::main(args),
         Cli::Filter(args) => filter::main(args),
         Cli::Review(args) => review::main(args),
+        Cli::Status(args) => status::main(args),
+        Cli::Allow(args) => allow::main(args),
         Cli::Audit(args) => audit::main(args),
         Cli::Verify(args) => verify::main(args),
         Cli::Init(args) => init::main(args),
@@ -113,6 +124,7 @@ pub fn main() -> ExitCode {
         Cli::Man(args) => man::main(args),
         Cli::SandboxStage { task: true } => crate::task::stage(),
         Cli::SandboxStage { task: false } => crate::sandbox::stage(),
+        Cli::ShareStage => crate::sandbox::share_stage(),
         Cli::VerifyStage { stage } => stage.run().context(|| "cannot run the probes"),
         Cli::GuardStage { pid } => {
             crate::net::serve_sockets(pid).map(|()| ExitCode::SUCCESS).context(|| "cannot serve the sandbox's network")

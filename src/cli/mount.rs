@@ -10,8 +10,9 @@ use signal_hook::iterator::Signals;
 
 use super::shared::{LogFlag, PolicyFlag, outside_only, print};
 use crate::error::{Context, Result};
+use crate::messages;
 use crate::mount::{Mount, MountOptions};
-use crate::text::count;
+use crate::sandbox::job;
 
 /// Set for the process that `--background` starts.
 const DAEMON: &str = "VEILFS_DAEMON";
@@ -57,6 +58,8 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         detach(&mount).context(|| "cannot go into the background")?;
     }
 
+    // A job in the background shares its terminal with whatever the user starts next.
+    let keeping = messages::keep(std::io::stderr().is_terminal() && !job::in_foreground());
     let waiting = signals.handle();
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -64,6 +67,7 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
             waiting.close();
         });
         signals.forever().next();
+        drop(keeping);
         let code = report(&mount);
         // The waiting thread outlives a view that is detached but still in use.
         std::process::exit(code)
@@ -72,10 +76,8 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
 
 fn report(mount: &Mount) -> i32 {
     match mount.finish() {
-        Ok(outcome) => {
-            if outcome.pending > 0 {
-                tracing::info!("{} to settle with `veilfs review`", count(outcome.pending, "item"));
-            }
+        Ok(_) => {
+            mount.print_summary();
             0
         }
         Err(error) => {
@@ -109,9 +111,7 @@ fn start_daemon() -> Result<ExitCode> {
 fn detach(mount: &Mount) -> std::io::Result<()> {
     rustix::process::setsid()?;
     std::env::set_current_dir("/")?;
-    // A terminal goes on getting warnings. A pipe must close, or whoever reads it would wait for ever.
-    if !std::io::stderr().is_terminal() {
-        rustix::stdio::dup2_stderr(mount.messages())?;
-    }
+    // An agent may soon be drawing on the terminal. A pipe must close, or whoever reads it would wait for ever.
+    rustix::stdio::dup2_stderr(mount.messages())?;
     Ok(rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?)
 }

@@ -13,7 +13,7 @@ pub(super) fn install() {
     tracing_subscriber::fmt()
         .log_internal_errors(false)
         .with_max_level(level)
-        .with_writer(std::io::stderr)
+        .with_writer(|| crate::messages::Stderr)
         .event_format(Plain)
         .init();
 }

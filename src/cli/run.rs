@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use super::shared::{self, LogFlag, PolicyFlag, ProjectFlag};
 use crate::error::{Error, Result};
+use crate::policy::sandbox::Variable;
 use crate::sandbox::{self, Run, job};
 use crate::task::{self, Dispatcher};
 
@@ -19,6 +20,15 @@ pub(super) struct Args {
     /// Also serve this directory as a view, such as a sibling repository; can be repeated
     #[arg(long, value_name = "DIR")]
     also: Vec<PathBuf>,
+    /// Let the sandbox read this path of the host, for this run; can be repeated
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let the sandbox read and change this path of the host, for this run; can be repeated
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Pass this variable in as it is, for this run; a final * stands for any ending; can be repeated
+    #[arg(long, value_name = "NAME")]
+    env: Vec<String>,
     /// Let programs use this secret of [secrets] or .env, while they see only a placeholder; can be repeated
     #[arg(long = "use", value_name = "NAME")]
     used: Vec<String>,
@@ -52,6 +62,11 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
             "this project has no policy, so env files are empty and test keys are masked; `veilfs init` sets it up"
         );
     }
+    for (flag, key, paths) in [("--read", "sandbox.read", args.read), ("--write", "sandbox.write", args.write)] {
+        project.add_flag(flag, key, paths.iter().map(|path| shared::place(path)).collect::<Result<_>>()?)?;
+    }
+    args.env.iter().try_for_each(|name| check_variable(name))?;
+    project.add_flag("--env", "sandbox.env", args.env)?;
     project.add_flag("--use", "broker.use", args.used)?;
     let brokered = match args.canary_port {
         Some(port) => vec![task::brokered_canary(&project, crate::verify::BROKERED_VARIABLE, port)?],
@@ -66,7 +81,17 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
         also: args.also,
         brokered,
         known: task::readable_secrets(&project),
-        tasks: &|client, gateway| dispatcher.serve(client, gateway),
+        tasks: &|client, gateway, listener| dispatcher.serve(client, gateway, listener),
     };
     sandbox::run(&project, run).map(job::exit_like)
+}
+
+fn check_variable(name: &str) -> Result<()> {
+    let variable = Variable::try_from(name.to_owned()).map_err(|cause| Error::usage(format!("--env: {cause}")))?;
+    if !std::env::vars_os().any(|(name, _)| name.to_str().is_some_and(|name| variable.matches(name))) {
+        // What does not look like a name may be a value, given with a $ by mistake.
+        let name = if name == name.to_uppercase() { name.trim() } else { "a variable that it names" };
+        tracing::warn!("--env: {name} is not set here; export it first");
+    }
+    Ok(())
 }

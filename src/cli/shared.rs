@@ -34,6 +34,25 @@ pub(super) fn open_project(dir: &Path, policy: &PolicyFlag, log: Option<&LogFlag
     Ok(project)
 }
 
+/// Spells a path of the command line as the policy would, to share it with a sandbox.
+pub(super) fn place(path: &Path) -> Result<String> {
+    let refused = |why: &str| Error::usage(format!("cannot share {}: {why}", crate::text::shown(path)));
+    // A shell does not expand the ~ in --read=~/data.
+    let home = std::env::home_dir().zip(path.strip_prefix("~").ok()).map(|(home, rest)| home.join(rest));
+    let whole = std::path::absolute(home.as_deref().unwrap_or(path)).map_err(|_| refused("it names nothing"))?;
+    whole.metadata().map_err(|cause| refused(&cause.to_string()))?;
+    // The policy would take such a name for another path, or for several.
+    let is_plain = |text: &&str| !text.contains(['*', '\\']) && text.trim() == *text;
+    let odd = "its name has a *, a backslash, a space at its end or bytes that are not UTF-8; name a link to it";
+    whole.to_str().filter(is_plain).map(String::from).ok_or_else(|| refused(odd))
+}
+
+/// The real project for `dir`, which may be in a mounted view.
+pub(super) fn real_root(dir: &Path) -> Result<PathBuf> {
+    let dir = Project::root(dir)?;
+    Ok(crate::fuse::mountpoint::view_around(&dir)?.map_or(dir, |(_, real)| real))
+}
+
 /// Prints a line on standard output. A reader that has gone, such as `head`, is no failure.
 pub(super) fn print(line: impl std::fmt::Display) -> Result<()> {
     check_written(writeln!(std::io::stdout(), "{line}")).map(drop)

@@ -1,7 +1,7 @@
 //! Known values: secrets that are masked wherever they turn up, because a protected file or a task has them.
 //!
-//! They only ever grow during a session, so that a rotated key stays masked. Each time they grow, the detector's
-//! engine is built anew with them.
+//! They only grow during a session, so that a rotated key stays masked, unless the user loosens the policy. Each time
+//! they change, the detector's engine is built anew with them.
 
 use std::sync::{Arc, OnceLock};
 
@@ -27,7 +27,7 @@ struct Values {
 pub(crate) struct KnownValues {
     store: Arc<Store>,
     /// The policy's rules, with no known value.
-    pub(super) rules: Engine,
+    rules: RwLock<Engine>,
     values: Mutex<Values>,
     /// The store's known values as they were last learnt.
     from_store: RwLock<Vec<Secret>>,
@@ -43,7 +43,7 @@ impl KnownValues {
         let engine = RwLock::new(Arc::new(rules.clone()));
         Self {
             store,
-            rules,
+            rules: RwLock::new(rules),
             values: Mutex::default(),
             from_store: RwLock::default(),
             engine,
@@ -94,6 +94,35 @@ impl KnownValues {
         self.add(values);
     }
 
+    /// Replaces the policy's rules.
+    pub(super) fn set_rules(&self, rules: Engine) {
+        self.rebuild(|_| *self.rules.write() = rules);
+    }
+
+    /// Forgets those of `values` that are not `kept`.
+    pub(super) fn forget(&self, values: &[Secret], kept: &[Secret]) {
+        let hash = |value: &Secret| self.store.hash(&[value.expose()]);
+        let kept: FxHashSet<u64> = kept.iter().map(hash).collect();
+        self.rebuild(|known| {
+            for gone in values.iter().map(hash).filter(|hash| !kept.contains(hash)) {
+                known.by_hash.remove(&gone);
+                known.own.remove(&gone);
+            }
+        });
+    }
+
+    /// Makes `change`, and builds the engine anew, so that each file is scanned again.
+    fn rebuild(&self, change: impl FnOnce(&mut Values)) {
+        let mut known = self.values.lock();
+        change(&mut known);
+        let passwords = Vec::from_iter(known.by_hash.values().filter(|it| Engine::is_human_password(it.expose())));
+        *self.passwords.write() = Passwords::new(&self.store, &passwords).map(Arc::new);
+        let engine = self.rules.read().with_known(&Vec::from_iter(known.by_hash.values().cloned()));
+        *self.engine.write() = Arc::new(engine);
+        drop(known);
+        self.on_change.get().inspect(|call| call());
+    }
+
     /// Makes `other` mask every value that is known here.
     pub fn share_with(&self, other: &Self) {
         let values = self.values.lock().by_hash.values().cloned().collect();
@@ -123,7 +152,7 @@ impl KnownValues {
         if known.by_hash.len() == before {
             return;
         }
-        let engine = self.rules.with_known(&Vec::from_iter(known.by_hash.values().cloned()));
+        let engine = self.rules.read().with_known(&Vec::from_iter(known.by_hash.values().cloned()));
         if any_new_password {
             let passwords: Vec<&Secret> = known.by_hash.values().filter(is_password).collect();
             *self.passwords.write() = Passwords::new(&self.store, &passwords).map(Arc::new);
@@ -140,10 +169,9 @@ impl KnownValues {
     /// Stores the secret parts of what a task is given, so that every session of the project masks them. Those that a
     /// protected file supplies are not stored.
     pub fn remember(&self, given: &[Given]) -> Result<()> {
-        let mut needed: Vec<Secret> = Vec::new();
-        for value in given.iter().flat_map(|given| given.secret_parts(&self.rules)) {
-            let is_strong =
-                || self.rules.with_known(std::slice::from_ref(&value)).fingerprint() != self.rules.fingerprint();
+        let (mut needed, rules) = (Vec::<Secret>::new(), self.rules.read().clone());
+        for value in given.iter().flat_map(|given| given.secret_parts(&rules)) {
+            let is_strong = || rules.with_known(std::slice::from_ref(&value)).fingerprint() != rules.fingerprint();
             if !self.has_own(&value) && !needed.contains(&value) && is_strong() {
                 needed.push(value);
             }

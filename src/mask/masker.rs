@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -18,6 +19,7 @@ use crate::error::Result;
 use crate::policy::Policy;
 use crate::project::Project;
 use crate::role::Role;
+use crate::secret::Secret;
 use crate::store::{Store, Value, ValueId};
 
 /// Values in the order in which they were found, and their ids.
@@ -26,13 +28,12 @@ type History = (Vec<Arc<Value>>, FxHashSet<ValueId>);
 pub(crate) struct Masker {
     pub project: Project,
     pub protected: Protected,
-    pub around: Option<Around>,
+    pub(super) around: RwLock<Option<Arc<Around>>>,
     pub known: KnownValues,
     pub store: Arc<Store>,
     /// False for a view that masks nothing, whatever the policy says.
     may_mask: bool,
-    /// Whether content was masked at the start.
-    pub masks: bool,
+    policy_changed: RwLock<Option<Instant>>,
     pub(super) role: Role,
     /// The values that each path has shown in this session, or has held in git's history. The agent may write their
     /// placeholders there at any time, but they are stored only once it does.
@@ -48,11 +49,11 @@ impl Masker {
         Ok(Self {
             project: project.clone(),
             protected: Protected::new(project, rules.clone(), Some(store.clone()))?,
-            around: Around::of(project, &rules)?,
+            around: RwLock::new(Around::of(project, &rules)?.map(Arc::new)),
             known: KnownValues::new(store.clone(), rules),
             store,
             may_mask: masks,
-            masks: masks && project.policy.redact.enabled,
+            policy_changed: RwLock::default(),
             role,
             history: RwLock::default(),
         })
@@ -61,6 +62,43 @@ impl Masker {
     /// The policy that is in force. It can change while a view runs, so ask anew for each piece of work.
     pub fn policy(&self) -> Arc<Policy> {
         self.protected.policy()
+    }
+
+    /// Puts `policy` in force. The caller must survey the project again, and drop what is cached of it.
+    pub fn set_policy(&self, policy: Arc<Policy>) -> Result<()> {
+        let rules = policy.redact.engine(self.store.key())?;
+        let around = Around::of(&self.project_under(&policy), &rules)?;
+        *self.around.write() = around.map(Arc::new);
+        self.protected.set_policy(policy, rules.clone());
+        self.known.set_rules(rules);
+        *self.policy_changed.write() = Some(Instant::now());
+        Ok(())
+    }
+
+    /// How long ago the policy changed, if it has since the start.
+    pub fn policy_age(&self) -> Option<Duration> {
+        self.policy_changed.read().map(|time| time.elapsed())
+    }
+
+    /// Forgets the values that the files give under one of the `earlier` policies and no longer do, but for those in
+    /// `kept`. A value that has left its file meanwhile, such as a rotated key, stays known.
+    pub fn forget_values_of(&self, earlier: &[Arc<Policy>], kept: &[Secret]) -> Result<()> {
+        let values_under = |policy: &Policy| {
+            let rules = policy.redact.engine(self.store.key())?;
+            super::values_of(&self.project_under(policy), &rules, Some(self.store.clone()))
+        };
+        let before = earlier.iter().map(|policy| values_under(policy)).collect::<Result<Vec<_>>>()?.concat();
+        self.known.forget(&before, &[&values_under(&self.policy())?, kept].concat());
+        Ok(())
+    }
+
+    fn project_under(&self, policy: &Policy) -> Project {
+        Project { policy: policy.clone(), ..self.project.clone() }
+    }
+
+    /// The rest of the repository, if the project is one of its subdirectories.
+    pub fn around(&self) -> Option<Arc<Around>> {
+        self.around.read().clone()
     }
 
     /// Whether content is masked at all.
@@ -80,7 +118,7 @@ impl Masker {
             enter(path, dir, stat);
             super::stores::hide_store_around(&self.protected, path);
         });
-        found.values.extend(self.around.iter().filter(|_| start == Path::new("")).flat_map(Around::survey));
+        found.values.extend(self.around().iter().filter(|_| start == Path::new("")).flat_map(|it| it.survey()));
         self.known.learn(std::mem::take(&mut found.values));
         found
     }

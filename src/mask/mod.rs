@@ -44,6 +44,7 @@ use crate::detect::Engine;
 use crate::error::{Context, Result};
 use crate::policy::paths::Verdict;
 use crate::project::Project;
+use crate::secret::Secret;
 use crate::store::Store;
 pub(crate) use content::Restored;
 pub(crate) use file::FileMask;
@@ -71,11 +72,16 @@ pub(crate) fn searches_for(project: &Project) -> Result<(Engine, PasswordCopies)
     };
     let engine = project.policy.redact.engine(key)?;
     store.iter().for_each(|store| given::mend(store, project, &engine));
-    let mut values =
-        Protected::new(project, engine.clone(), store.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
-    values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
-    values.extend(around::Around::of(project, &engine)?.iter().flat_map(around::Around::survey));
+    let values = values_of(project, &engine, store)?;
     Ok((engine.with_known(&values), PasswordCopies::of(&values)))
+}
+
+/// The known values that a session would start with now.
+fn values_of(project: &Project, rules: &Engine, store: Option<Arc<Store>>) -> Result<Vec<Secret>> {
+    let mut values = Protected::new(project, rules.clone(), store.clone())?.survey(Path::new(""), &|_, _, _| {}).values;
+    values.extend(store.iter().flat_map(|store| store.cached().known.clone()));
+    values.extend(around::Around::of(project, rules)?.iter().flat_map(around::Around::survey));
+    Ok(values)
 }
 
 /// The hidden and emptied paths, those reached through links included.

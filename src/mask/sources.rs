@@ -63,6 +63,7 @@ impl Sources {
     pub(super) fn set_rules(&self, rules: Engine) {
         *self.rules.write() = rules;
         self.settings.lock().clear();
+        self.settings_values.lock().clear();
         self.spent.store(0, Ordering::Relaxed);
     }
 

@@ -33,7 +33,7 @@ pub(crate) struct Record {
     pub trusted: Option<String>,
 }
 
-fn record_file(state: &State) -> PathBuf {
+pub(super) fn record_file(state: &State) -> PathBuf {
     state.dir().join("baseline")
 }
 

@@ -10,6 +10,7 @@
 mod alerts;
 pub(crate) mod baseline;
 pub(crate) mod broker;
+mod change;
 pub(crate) mod commands;
 mod encrypted;
 pub(crate) mod floor;
@@ -55,10 +56,12 @@ pub(crate) struct Policy {
     pub floor: floor::Floor,
     /// The user's policy files as they were read, including those that could exist and do not.
     pub sources: Vec<Source>,
+    /// The earlier versions of those files whose protection still applies.
+    pub earlier: Vec<Source>,
     /// The files that the layers came from.
     pub files: Vec<PathBuf>,
-    /// The attributes files whose encrypted files are protected.
-    encrypted: Vec<PathBuf>,
+    /// The attributes files whose encrypted files are protected, each with the layer that does so.
+    encrypted: Vec<(PathBuf, String)>,
     /// Keys of the project's file that have no effect until `veilfs trust`.
     pub untrusted: Vec<&'static str>,
     /// For each policy file, a sentence on the keys in it that have no effect, and what to do about that.
@@ -154,7 +157,7 @@ impl Policy {
                 policy.paths.make_read_only(inside)?;
             }
         }
-        policy.sources = sources;
+        (policy.sources, policy.earlier) = (sources, earlier.to_vec());
         policy.network.allow = policy.floor.limit(policy.network.allow.take());
         policy.protect_encrypted(root, root.ancestors().find(|dir| dir.join(".git").exists()).map(Path::to_owned))?;
         Ok(policy)
@@ -198,7 +201,7 @@ impl Policy {
         let file = PathBuf::from(format!("an earlier {}", old.file.display()));
         // A list of hosts or commands is no tighter for having more entries. The sandbox itself holds on to those.
         let is_list = |key: &str| key.starts_with("network.") || key.starts_with("commands.");
-        for (key, text) in old.removed_in(now).into_iter().filter(|(key, _)| !is_list(key)) {
+        for (key, text) in old.removed_in(now).into_iter().filter(|(key, _)| !is_list(key) && key != "git.history") {
             let (prefix, ignored) = (old.prefix(root), Vec::new());
             let origin = &mut Origin { file: &file, root: &old.dir, prefix, text: &text, trusted: false, ignored };
             // The whole file was applied before. A key fails alone only if it needs what is gone, such as a task's secret.
@@ -216,13 +219,17 @@ impl Policy {
     /// Empties the files that the repositories at `tops` store encrypted. Returns whether that added a rule.
     pub fn protect_encrypted(&mut self, root: &Path, tops: impl IntoIterator<Item = PathBuf>) -> Result<bool> {
         let before = self.encrypted.len();
-        for (file, text) in tops.into_iter().flat_map(|top| encrypted::layers(root, &top)) {
-            if !self.encrypted.contains(&file) {
-                self.apply(&text, &file, root, true)?;
-                self.encrypted.push(file);
-            }
-        }
+        let mut layers = tops.into_iter().flat_map(|top| encrypted::layers(root, &top));
+        layers.try_for_each(|layer| self.add_encrypted(layer, root))?;
         Ok(self.encrypted.len() > before)
+    }
+
+    fn add_encrypted(&mut self, layer: (PathBuf, String), root: &Path) -> Result<()> {
+        if !self.encrypted.contains(&layer) {
+            self.apply(&layer.1, &layer.0, root, true)?;
+            self.encrypted.push(layer);
+        }
+        Ok(())
     }
 
     /// Puts the policy text of `file` on top of this policy.

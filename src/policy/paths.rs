@@ -156,6 +156,8 @@ pub(crate) struct Paths {
     floor: Option<Box<Paths>>,
     /// Files that are scanned although `unscanned` matches them.
     scanned: Vec<PathBuf>,
+    /// The files that a task is given.
+    pub(super) unmasked: BTreeSet<PathBuf>,
     /// The files for which the baseline has values.
     pub(super) baseline: Arc<Accepted>,
     dirs: Arc<RwLock<FxHashMap<Box<OsStr>, Arc<Matches>>>>,
@@ -215,6 +217,7 @@ impl Paths {
             self.push(kind, vec![Rule { pattern, source: "the task's files".into() }], Path::new(""))?;
         }
         self.scanned.retain(|file| !files.contains(file));
+        self.unmasked.clone_from(files);
         Ok(())
     }
 

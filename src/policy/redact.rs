@@ -1,5 +1,6 @@
 //! The policy's `[redact]` section, which says what is masked. The detection engine is built from it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -48,13 +49,15 @@ pub(crate) struct Redact {
     rules: Vec<CustomRule>,
     allow: Vec<LazyRegex>,
     files: Vec<PathBuf>,
+    /// Those of the rules that come from gitleaks files.
+    from_files: Vec<CustomRule>,
     pub baseline: Arc<Accepted>,
 }
 
 impl Default for Redact {
     fn default() -> Self {
-        let (rules, allow, files, baseline) = Default::default();
-        Self { enabled: true, env_keys: false, rules, allow, files, baseline }
+        let (rules, allow, files, from_files, baseline) = Default::default();
+        Self { enabled: true, env_keys: false, rules, allow, files, from_files, baseline }
     }
 }
 
@@ -125,8 +128,23 @@ impl Redact {
         let Some(file) = gitleaks_path(written, origin) else { return Ok(()) };
         let missing = origin.error(at, format!("the gitleaks file {} does not exist", shown(&file)));
         let rules = self.read_gitleaks(&file, 0, origin)?.ok_or(missing)?.rules();
+        self.from_files.extend(rules.clone());
         self.rules.extend(rules);
         Ok(())
+    }
+
+    /// The rules that `other` has from gitleaks files, and this section has not.
+    pub(super) fn lacks(&self, other: &Self) -> Vec<CustomRule> {
+        let own: BTreeSet<_> = self.from_files.iter().map(|rule| format!("{rule:?}")).collect();
+        other.from_files.iter().filter(|rule| !own.contains(&format!("{rule:?}"))).cloned().collect()
+    }
+
+    /// Adds the rules that a gitleaks file has lost since `old`, and returns whether there are any.
+    pub(super) fn keep_rules_of(&mut self, old: &Self) -> bool {
+        let lost = self.lacks(old);
+        self.from_files.extend(lost.clone());
+        self.rules.extend(lost.clone());
+        !lost.is_empty()
     }
 
     /// Reads a gitleaks file together with those that it extends. `depth` is the number of files that led to it.

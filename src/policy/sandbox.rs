@@ -297,7 +297,7 @@ impl Policy {
     /// Adds what the project's policy, `other`, protects to this policy, which is that of the further directory `root`.
     /// What the project's policy loosens was approved for the project alone, and is left out.
     pub fn tighten_by(&mut self, other: &Self, root: &Path) -> Result<()> {
-        for Source { file, dir, text, .. } in &other.sources {
+        for Source { file, dir, text, .. } in other.earlier.iter().chain(&other.sources) {
             if let Some(text) = text.as_ref().filter(|_| !self.files.contains(file)) {
                 let (prefix, ignored) = (Path::new(""), Vec::new());
                 self.apply_from(&mut Origin { file, root: dir, prefix, text, trusted: false, ignored })?;

@@ -81,13 +81,18 @@ impl Source {
         root.strip_prefix(&self.dir).unwrap_or(Path::new(""))
     }
 
-    fn meaning(&self) -> Table {
+    pub(super) fn meaning(&self) -> Table {
         parse::meaning(self.text.as_deref().unwrap_or_default())
     }
 
     /// Whether `other` is the same file with the same meaning.
     pub fn says_the_same(&self, other: &Self) -> bool {
         self.file == other.file && self.meaning() == other.meaning()
+    }
+
+    /// Whether this version of a file has something that `now` lacks.
+    pub fn has_more_than(&self, now: Option<&Self>) -> bool {
+        !self.removed_in(now).is_empty()
     }
 
     /// Returns each key of which this version of a file has something that `now` lacks, with a layer that holds it.

@@ -203,7 +203,9 @@ impl Policy {
             let hint = if self.untrusted.contains(&"tasks") {
                 "the project's tasks wait for the user to run `veilfs trust`".into()
             } else if names.is_empty() {
-                "the policy has no [tasks]".into()
+                "the policy has no [tasks]. The user adds one to veilfs.toml, or lets `veilfs init` propose some, and \
+                 then runs `veilfs trust` outside the sandbox"
+                    .into()
             } else {
                 format!("the policy has {}", names.join(", "))
             };

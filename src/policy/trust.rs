@@ -6,13 +6,14 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{FILE_NAME, Policy, parse};
+use super::baseline::TEAM_FILE;
+use super::{FILE_NAME, Policy, parse, source};
 use crate::backing;
 use crate::error::{Context, Error, Result};
 use crate::state::{self, State};
 use crate::text::shown;
 
-fn record_file(state: &State) -> PathBuf {
+pub(super) fn record_file(state: &State) -> PathBuf {
     state.dir().join("trust")
 }
 
@@ -59,6 +60,12 @@ pub(crate) fn upgrade(policy: &Policy, state: &State) -> Result<()> {
     texts
         .find(|text| state.has_own_approvals() && stored == first_record(text).as_bytes())
         .map_or(Ok(()), |text| write_record(state, text))
+}
+
+/// The directory of the policy file that is nearest to the project at `root`, or else `root` itself.
+pub(crate) fn nearest(root: &Path) -> &Path {
+    let has_policy = |dir: &&Path| [FILE_NAME, TEAM_FILE].iter().any(|name| dir.join(name).symlink_metadata().is_ok());
+    source::policy_dirs(root).into_iter().rfind(has_policy).unwrap_or(root)
 }
 
 /// Trusts the project's policy file as it is now, and returns the keys that need this.

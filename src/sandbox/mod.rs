@@ -28,5 +28,5 @@ mod plan;
 mod seccomp;
 
 pub(crate) use host::{Places, Run, Sandbox, Spec, run};
-pub(crate) use inside::{ask_explain, ask_for_task, ask_scan, is_inside, stage};
+pub(crate) use inside::{ask_explain, ask_for_task, ask_scan, is_inside, share_stage, stage};
 pub(crate) use kernel::{Kernel, Sockets};

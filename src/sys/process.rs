@@ -63,7 +63,17 @@ pub(crate) fn close_inherited_on_exec() -> io::Result<()> {
 
 /// Adds `flags` to a mount, and to those below it if `recursive`.
 pub(crate) fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags, recursive: bool) -> io::Result<()> {
-    let attr = libc::mount_attr { attr_set: flags.bits().into(), attr_clr: 0, propagation: 0, userns_fd: 0 };
+    change_mount(mount, flags, MountAttrFlags::empty(), recursive)
+}
+
+/// Makes a read-only mount writable. Those below it stay as they are.
+pub(crate) fn make_mount_writable(mount: BorrowedFd) -> io::Result<()> {
+    change_mount(mount, MountAttrFlags::empty(), MountAttrFlags::MOUNT_ATTR_RDONLY, false)
+}
+
+fn change_mount(mount: BorrowedFd, set: MountAttrFlags, clear: MountAttrFlags, recursive: bool) -> io::Result<()> {
+    let (attr_set, attr_clr) = (set.bits().into(), clear.bits().into());
+    let attr = libc::mount_attr { attr_set, attr_clr, propagation: 0, userns_fd: 0 };
     let how = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the path and `attr` outlive the call, and the size is `attr`'s own.
     Errno::result(unsafe {

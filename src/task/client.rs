@@ -49,7 +49,7 @@ fn with_runner<T>(local: Option<Dispatcher>, request: &Request, talk: impl FnOnc
         let runner = match local {
             Some(dispatcher) => {
                 let (ours, theirs) = Channel::pair().context(|| "cannot start the task")?;
-                scope.spawn(move || dispatcher.serve(theirs, None));
+                scope.spawn(move || dispatcher.serve_alone(theirs));
                 ours
             }
             None => sandbox::ask_for_task()?,

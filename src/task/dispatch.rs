@@ -12,6 +12,7 @@ use std::process::Stdio;
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{Notice, Reply};
+use crate::audit::{Listener, Record, Witness};
 use crate::channel::Channel;
 use crate::error::Result;
 use crate::net::Gateway;
@@ -47,9 +48,9 @@ impl Dispatcher {
         Project::open(root, self.policy.as_ref().map(Path::new), Some(self.audit_log.as_ref()))
     }
 
-    /// Starts a runner for `client` and waits until it has ended. Returns the number of secrets that were masked in the
-    /// output. While the task runs, its ports are forwarded into the sandbox that `gateway` serves.
-    pub fn serve(&self, client: Channel, gateway: Option<&Gateway>) -> u64 {
+    /// Starts a runner for `client` and waits until it has ended. `listener` hears of the task's events.
+    /// While the task runs, its ports are forwarded into the sandbox that `gateway` serves.
+    pub fn serve(&self, client: Channel, gateway: Option<&Gateway>, listener: &dyn Listener) {
         let start = || {
             let (runner, mut command) = Channel::to_stage(&["sandbox-stage", "--task"])?;
             if self.for_agent {
@@ -64,14 +65,14 @@ impl Dispatcher {
             Err(cause) => {
                 let _ =
                     client.send(&Reply::Failed { message: format!("cannot start a task: {cause}"), usage: false }, &[]);
-                return 0;
+                return;
             }
         };
         drop(client);
-        let (mut bridges, mut masked) = (BTreeMap::new(), 0);
+        let mut bridges = BTreeMap::new();
         while let Ok((notice, _)) = runner.receive() {
             match notice {
-                Notice::Masked(count) => masked = count,
+                Notice::Event(line) => serde_json::from_str(&line).iter().for_each(|event| listener.hear(event)),
                 Notice::Port { number, open: false } => drop(bridges.remove(&number)),
                 // This fails if the agent has a server of its own on that port.
                 Notice::Port { number, open: true } => {
@@ -82,6 +83,23 @@ impl Dispatcher {
             }
         }
         let _ = child.wait();
-        masked
+    }
+
+    /// As [`Self::serve`], for a task that no session has started.
+    pub(super) fn serve_alone(&self, client: Channel) {
+        match self.project().map(|project| Witness::new(&project)) {
+            Ok(witness) => {
+                self.serve(client, None, &witness);
+                witness.flush();
+            }
+            Err(error) => drop(client.send(&Reply::Failed { message: error.to_string(), usage: true }, &[])),
+        }
+    }
+}
+
+/// A runner's channel to its dispatcher passes the task's events on.
+impl Listener for Channel {
+    fn hear(&self, attempt: &Record) {
+        let _ = serde_json::to_string(attempt).map(|line| self.send(&Notice::Event(line), &[]));
     }
 }

@@ -63,6 +63,6 @@ pub(crate) struct Listed {
 pub(super) enum Notice {
     /// The task has begun or ceased to listen on a port.
     Port { number: u16, open: bool },
-    /// The task has ended, and its output held this many secrets.
-    Masked(u64),
+    /// The task has made an attempt, or one has been refused. This is its line in the audit log.
+    Event(String),
 }

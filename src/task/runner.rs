@@ -19,7 +19,7 @@ use super::Dispatcher;
 use super::files;
 use super::pins::{Pins, Watch};
 use super::ports::Ports;
-use super::protocol::{Control, Listed, Notice, Reply, Request, Terminal};
+use super::protocol::{Control, Listed, Reply, Request, Terminal};
 use super::secrets::{Fetcher, Variable};
 use super::streams::{self, Streams};
 use crate::audit::{Action, Event, Log};
@@ -44,7 +44,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     for signal in job::PASSED_ON {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::default())).context(|| "cannot catch signals")?;
     }
-    let parent = Channel::of_stage().context(|| "cannot reach veilfs")?;
+    let parent = Arc::new(Channel::of_stage().context(|| "cannot reach veilfs")?);
     let (dispatcher, mut descriptors) = parent.receive::<Dispatcher>().context(|| "cannot reach veilfs")?;
     let client = Channel::from(descriptors.pop().ok_or_else(|| Error::failure("the task has no client"))?);
     let Ok((request, _)) = client.receive() else { return Ok(ExitCode::FAILURE) };
@@ -54,7 +54,7 @@ pub(crate) fn main() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &Channel) -> Result<Reply> {
+fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &Arc<Channel>) -> Result<Reply> {
     let project = &dispatcher.project()?;
     let Request::Call { name, arguments, terminal } = request else {
         let engine = mask::engine_for(project)?;
@@ -70,6 +70,7 @@ fn answer(request: Request, dispatcher: &Dispatcher, client: &Channel, parent: &
         let name = &name;
         move |error: Error| {
             if let Ok(log) = mask::engine_for(project).and_then(|engine| Log::open(&project.audit_log, engine)) {
+                log.tell(parent.clone(), &project.root);
                 record(&log, Action::Refused, name, rule);
                 log.flush();
             }
@@ -126,7 +127,7 @@ struct Running<'a> {
     pins: Pins<'a>,
     watch: Option<Watch>,
     client: &'a Channel,
-    parent: &'a Channel,
+    parent: &'a Arc<Channel>,
 }
 
 impl Running<'_> {
@@ -169,12 +170,13 @@ impl Running<'_> {
             variables: no_cache.chain(secret).chain(plain).collect(),
         };
         let sandbox = Sandbox::prepare(project, places, spec, streams.task.each_ref().map(AsFd::as_fd))?;
+        sandbox.session.log().tell(self.parent.clone(), &project.root);
         let masker = sandbox.session.masker();
         let status = masker
             .known
             .remember(&given)
             .and_then(|()| self.supervise(&sandbox, streams, &masker.known.engine(), &forms));
-        let _ = self.parent.send(&Notice::Masked(sandbox.finish().counts.alert), &[]);
+        sandbox.finish();
         status
     }
 

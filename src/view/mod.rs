@@ -34,6 +34,7 @@ mod names;
 mod nodes;
 mod outputs;
 mod outside;
+mod policy;
 pub(crate) mod private;
 mod private_dirs;
 mod rename;

@@ -53,3 +53,14 @@ fn what_the_floor_does_not_mention_is_left_to_the_user() {
         shop.run("true").fails_with("/etc/veilfs/policy.toml:1: unknown key `hid`");
     });
 }
+
+#[test]
+fn a_command_must_pass_the_floors_list_and_the_users() {
+    isolated(|shop| {
+        set_floor(shop, "commands = { allow = ['^ls', '^id'], supervised = ['^timeout '] }\n");
+        let script = "for it in ls id date 'timeout 9 date'; do $it > /dev/null && echo $it || true; done";
+        assert_eq!(shop.run(script).ok(), "ls\nid\n");
+        shop.configure("commands.allow = ['^ls', '^date', '^timeout ']\nagents.bash.commands = ['^date']\n");
+        assert_eq!(shop.run(script).ok(), "ls\n");
+    });
+}

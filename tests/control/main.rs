@@ -4,9 +4,19 @@
 mod common;
 #[path = "../run/harness.rs"]
 mod harness;
+#[path = "../guards/servers.rs"]
+#[allow(dead_code, reason = "the tests of the allow-lists use the rest")]
+mod servers;
 
+mod agent;
+mod alerts;
+mod allow;
+mod flags;
 mod floor;
+mod live;
 mod places;
+mod status;
+mod summary;
 
 use common::Shop;
 

@@ -19,6 +19,6 @@ pub(crate) use table::Listing;
 static ZONE: LazyLock<TimeZone> = LazyLock::new(TimeZone::system);
 
 /// Formats `time` in the local time zone, in a form that `--since` accepts.
-fn local(time: Timestamp) -> String {
+pub(crate) fn local(time: Timestamp) -> String {
     ZONE.to_datetime(time).strftime("%F %T").to_string()
 }

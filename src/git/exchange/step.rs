@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Exchange;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::git::export::{LAYOUT, OnLearnt};
 use crate::git::land::Lander;
 use crate::git::pace::{Audience, Pace, QUIET, Turn};
@@ -12,6 +12,9 @@ use crate::git::state::Ledger;
 
 /// After this long with no progress, a rebase or merge of the user's is taken to be waiting for the user.
 const PAUSED: Duration = Duration::from_millis(700);
+
+/// After this long, a shadow is rebuilt for a new policy although the agent's git is at work.
+const OVERDUE: Duration = Duration::from_secs(5);
 
 impl Exchange {
     /// Whether a step can be skipped although the agent has written to the shadow, as each `git status` does.
@@ -67,9 +70,17 @@ impl Exchange {
         } else if self.records.ledger.layout != LAYOUT {
             self.repos.shadow.dir.add_missing_parts()?;
         }
+        let (masker, ledger) = (self.masking.masker.clone(), &self.records.ledger);
+        let has_other_policy = ledger.policy != masker.policy_fingerprint();
+        if has_other_policy && !is_first && !self.is_stale() {
+            return Err(Error::failure("another session of this project has changed to a different policy"));
+        }
+        let is_overdue = has_other_policy && masker.policy_age().is_some_and(|age| age > OVERDUE);
         // Exporting can find new known values, so the first step repeats until the shadow is masked with all of them.
         loop {
-            let may_rebuild = |pace: &mut Pace| is_first || audience == Audience::ThisSession && pace.agent_is_quiet();
+            let may_rebuild = |pace: &mut Pace| {
+                is_first || audience == Audience::ThisSession && (is_overdue || pace.agent_is_quiet())
+            };
             let is_due = self.is_stale() && may_rebuild(&mut self.pace);
             let old_objects = is_due.then(|| self.rebuild(audience)).transpose()?;
             let obstacles = self.obstacles.clone();

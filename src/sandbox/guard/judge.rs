@@ -77,6 +77,8 @@ pub(super) struct Judge {
     /// The agent's own program, which it may start again. This is `None` if that program could run any code, as a shell
     /// or an interpreter can.
     agent: Option<Inode>,
+    /// The judge of the floor's list, if that is not the only one.
+    floor: Option<Box<Judge>>,
 }
 
 impl Judge {
@@ -94,12 +96,14 @@ impl Judge {
             user_namespace: own("ns/user")?,
             baseline: Baseline::default(),
             agent: None,
+            floor: rules.floor.map(|floor| Self::new(*floor)).transpose()?.map(Box::new),
         })
     }
 
     /// Takes note of the command that the user gave, which always runs. Returns true if it is only a launcher, such as
     /// `env` or a wrapper script, so that the next program which it executes is the real agent.
     pub fn admit_agent(&mut self, program: &Program) -> bool {
+        self.floor.as_mut().map(|floor| floor.admit_agent(program));
         self.baseline = Baseline::new(&program.environment);
         let name = self.installed_name(program).unwrap_or(program.file_name());
         let shell = is_one_of(name, &SHELLS);
@@ -109,7 +113,11 @@ impl Judge {
     }
 
     pub fn judge(&self, program: &Program) -> Verdict {
-        self.decide(program).unwrap_or_else(|reason| {
+        let stricter = |own| match (own, self.floor.as_ref().map(|floor| floor.decide(program)).transpose()?) {
+            (Verdict::Free, Some(of_floor)) => Ok(of_floor),
+            (own, _) => Ok(own),
+        };
+        self.decide(program).and_then(stricter).unwrap_or_else(|reason| {
             let spelling = installed_script(program)
                 .unwrap_or_else(|| Spelling { name: program.called().into(), arguments: &program.argv[1..] });
             Verdict::Refused(Refusal { line: spelling.line(), reason })

@@ -21,6 +21,7 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Pattern;
+use crate::policy::commands::Commands;
 use crate::project::Project;
 use crate::text::count;
 
@@ -37,6 +38,8 @@ pub(crate) struct Rules {
     /// The commands that the agent's profile says it needs. They are supervised too.
     profile: Vec<String>,
     env: Vec<String>,
+    /// The floor's list, which a command must pass too.
+    floor: Option<Box<Rules>>,
 }
 
 impl Rules {
@@ -47,13 +50,16 @@ impl Rules {
             tracing::warn!("{warning}");
         }
         let sources = |patterns: &[Pattern]| patterns.iter().map(|pattern| pattern.0.as_str().to_owned()).collect();
-        commands.is_set().then(|| Self {
+        let rules = |commands: &Commands, profile: &[Pattern]| Self {
             root: project.root.clone().into(),
             allow: sources(&commands.allow),
             supervised: sources(&commands.supervised),
             profile: sources(profile),
             env: commands.env.clone(),
-        })
+            floor: None,
+        };
+        let floor = commands.floor.as_deref().map(|floor| rules(floor, &[]));
+        if commands.has_own() { Some(Self { floor: floor.map(Box::new), ..rules(commands, profile) }) } else { floor }
     }
 
     /// Describes the list in a few words, for the summary at the start of a run.

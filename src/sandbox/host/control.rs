@@ -4,11 +4,12 @@
 
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Sandbox;
+use crate::audit::Listener;
 use crate::channel::Channel;
 use crate::explain::report::Report;
 use crate::explain::{Explanation, inside};
@@ -19,43 +20,43 @@ use crate::session::Session;
 /// Clients are limited because each one costs the host a thread, and each task costs it a process.
 const MAX_CLIENTS: usize = 64;
 
-/// Runs a task for the client at the other end of the channel, and returns how many secrets its output held.
-pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>) -> u64 + Sync);
+/// Runs a task for the client at the other end of the channel, and tells the listener of its events.
+pub(crate) type Tasks<'a> = &'a (dyn Fn(Channel, Option<&Gateway>, &dyn Listener) + Sync);
 
 impl Sandbox {
     /// Answers requests until [`Self::stop_answering`], then waits for those under way. With no `tasks`, as in a
-    /// task's own sandbox, none can be started. Returns how many secrets were masked in the tasks' output.
-    pub fn answer(&self, tasks: Option<Tasks>) -> u64 {
-        let (clients, masked) = (AtomicUsize::new(0), AtomicU64::new(0));
+    /// task's own sandbox, none can be started. The user's requests from outside are answered for as long.
+    pub fn answer(&self, tasks: Option<Tasks>) {
+        let clients = AtomicUsize::new(0);
         std::thread::scope(|scope| {
+            scope.spawn(|| self.live.control.serve(&self.session, Some(self)));
             while let Ok((client, _)) = self.control.accept() {
                 if clients.load(Ordering::Relaxed) < MAX_CLIENTS {
                     clients.fetch_add(1, Ordering::Relaxed);
                     scope.spawn(|| {
-                        masked.fetch_add(self.answer_one(OwnedFd::from(client).into(), tasks), Ordering::Relaxed);
+                        self.answer_one(OwnedFd::from(client).into(), tasks);
                         clients.fetch_sub(1, Ordering::Relaxed);
                     });
                 }
             }
         });
-        masked.into_inner()
     }
 
     pub fn stop_answering(&self) {
+        self.live.control.stop();
         let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Both);
     }
 
-    fn answer_one(&self, client: Channel, tasks: Option<Tasks>) -> u64 {
+    fn answer_one(&self, client: Channel, tasks: Option<Tasks>) {
         match (client.receive().map(|(request, _)| request), tasks) {
             (Ok(Request::Explain { path, json }), _) => drop(client.send(&self.explain(Path::new(&path), json), &[])),
             (Ok(Request::Scan(dir)), _) => drop(client.send(&self.scan(Path::new(&dir), &client), &[])),
             (Ok(Request::Task), Some(tasks)) => {
                 self.session.wait_for_git();
-                return tasks(client, self.own_network());
+                tasks(client, self.own_network(), self.session.witness());
             }
             _ => {}
         }
-        0
     }
 
     /// The view that holds the absolute `path`, and the path in that view.

@@ -9,11 +9,13 @@ use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitStatus};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rustix::process::Pid;
 
 use super::layout::{self, Contents, Launch, Layout};
+use super::live::Live;
 use super::network::Network;
 use super::relay::Relays;
 use super::{Places, environment, further, home};
@@ -29,7 +31,7 @@ use crate::role::Role;
 use crate::sandbox::Kernel;
 use crate::sandbox::connect::Supervisor;
 use crate::sandbox::guard::{self, Rules};
-use crate::sandbox::plan::{END, Order, Plan, Report};
+use crate::sandbox::plan::{END, Order, Plan, Report, What};
 use crate::secret::Secret;
 use crate::session::{Options, Outcome, Session};
 use crate::state;
@@ -61,11 +63,13 @@ pub(super) struct Openings {
     pub variables: Vec<String>,
     pub commands: Option<String>,
     pub kernel: Kernel,
+    pub mounts: Vec<(PathBuf, What)>,
 }
 
 /// A sandbox that is built and whose view is served. Dropping it ends every process in it.
 pub(crate) struct Sandbox {
-    pub session: Session,
+    pub session: Arc<Session>,
+    pub(super) live: Live,
     pub gateway: Option<Gateway>,
     _supervisor: Supervisor,
     pub(super) control: UnixListener,
@@ -102,6 +106,7 @@ impl Sandbox {
         if standard.iter().any(|fd| Stat::of(fd).is_ok_and(|stat| stat.is_dir())) {
             return Err(Error::usage("a standard descriptor is a directory, which would lead out of the sandbox"));
         }
+        spec.hosts = project.policy.floor.limit(spec.hosts);
         let kernel = Kernel::check(&project.policy.sandbox.optional, spec.hosts.is_some())?;
         let (relays, standard) = Relays::start(standard, &kernel).context(|| "cannot pass on a redirected file")?;
         let network = Network::new(project, spec.hosts.clone(), std::mem::take(&mut spec.brokered))?;
@@ -113,7 +118,9 @@ impl Sandbox {
         let init = init;
 
         let role = spec.role;
+        let (profile, hosts, program) = (spec.profile.clone(), spec.hosts.clone(), spec.command.first().cloned());
         let task = (role == Role::Task).then(|| spec.home.clone());
+        let task_name = task.as_ref().map(|home| home.strip_prefix("task-").unwrap_or(home).to_owned());
         let (refusals, refusal_writer) = std::io::pipe().context(|| "cannot create a pipe")?;
         let order = || {
             let (plan, openings, private_home) = plan(project, &further, places, spec, kernel, &network)?;
@@ -146,7 +153,8 @@ impl Sandbox {
         let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));
         let control = control.into();
         Ok(Self {
-            session,
+            live: Live::open(&session, task_name, program, profile, hosts)?,
+            session: session.into(),
             gateway,
             _supervisor: supervisor,
             _relays: relays,
@@ -253,9 +261,11 @@ fn plan(
 
     let rules = if role == Role::Task { None } else { Rules::new(project, &profile.commands) };
     let commands = rules.as_ref().map(Rules::summary);
-    let openings = Openings { paths: layout.open.clone(), variables: passed, commands, kernel };
+    let (paths, mounts) = (layout.open.clone(), layout.into_mounts());
+    let made = mounts.iter().map(|mount| (PathBuf::from(&mount.at), mount.what.clone())).collect();
+    let openings = Openings { paths, variables: passed, commands, kernel, mounts: made };
     let plan = Plan {
-        mounts: layout.into_mounts(),
+        mounts,
         command: spec.command,
         environment: variables.into_iter().collect(),
         directory: directory.into(),

@@ -13,11 +13,13 @@ mod home;
 mod hooks;
 mod launch;
 mod layout;
+mod live;
 mod login;
 mod network;
 mod places;
 mod relay;
 mod run;
+mod share;
 
 pub(crate) use crate::policy::places::Places;
 pub(crate) use launch::{Sandbox, Spec};

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -16,6 +17,7 @@ use super::login::Logins;
 use super::{Places, Sandbox, Spec};
 use crate::broker::{self, Bound};
 use crate::error::{Error, Result};
+use crate::messages;
 use crate::policy::network::Host;
 use crate::policy::sandbox::{Name, Profile};
 use crate::project::Project;
@@ -23,7 +25,7 @@ use crate::role::Role;
 use crate::sandbox::job;
 use crate::secret::Secret;
 use crate::state::Keeper;
-use crate::text::{count, shown};
+use crate::text::shown;
 
 pub(crate) struct Run<'a> {
     pub agent: Option<&'a str>,
@@ -44,6 +46,7 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
         choose(project.policy.sandbox.profiles(project.policy.commands.is_set())?, run.agent, &run.command)?.unzip();
     let profile = profile.unwrap_or_default();
     let hosts = project.policy.network.hosts().map(|hosts| [hosts, &profile.hosts].concat());
+    let hosts = project.policy.floor.limit(hosts);
     let here = std::env::current_dir().ok().filter(|dir| dir.starts_with(&project.root));
     let brokered = broker::with_agent_keys(run.brokered, project, &profile)?;
     let placeholders = Vec::from_iter(brokered.iter().map(Bound::to_string)).join("; ");
@@ -82,26 +85,17 @@ pub(crate) fn run(project: &Project, run: Run) -> Result<ExitStatus> {
     }
 
     let was_in_foreground = job::in_foreground();
-    let mut masked = 0;
-    let status = supervise(&sandbox, run.tasks, &mut masked);
+    let keeping = messages::keep(std::io::stderr().is_terminal());
+    let status = supervise(&sandbox, run.tasks);
     if was_in_foreground {
         job::reclaim_terminal();
     }
+    drop(keeping);
     keepers.iter().for_each(Keeper::finish);
     belongings.finish();
-    let id = sandbox.session.log().run().to_owned();
-    let outcome = sandbox.finish();
-    if !run.quiet {
-        let details =
-            if outcome.counts.total() > 0 { format!("; see `veilfs audit --run {id}`") } else { String::new() };
-        tracing::info!("attempts: {}{details}", outcome.counts);
-        if masked > 0 {
-            tracing::info!("{} masked in the output of tasks; see `veilfs audit`", count(masked as usize, "secret"));
-        }
-    }
-    if outcome.pending > 0 {
-        tracing::info!("{} awaiting `veilfs review`", count(outcome.pending, "item"));
-    }
+    let session = sandbox.session.clone();
+    sandbox.finish();
+    session.print_summary(run.quiet);
     status
 }
 
@@ -126,15 +120,14 @@ fn choose(
     }
 }
 
-/// Starts the command, and passes on signals and answers requests until it ends. `masked` is set to the number of
-/// secrets that were masked in the output of tasks.
-fn supervise(sandbox: &Sandbox, tasks: Tasks, masked: &mut u64) -> Result<ExitStatus> {
+/// Starts the command, and passes on signals and answers requests until it ends.
+fn supervise(sandbox: &Sandbox, tasks: Tasks) -> Result<ExitStatus> {
     let (mut signals, asked_to_stop) = job::catch_signals(None)?;
     let catching = signals.handle();
     sandbox.start()?;
     std::thread::scope(|scope| {
         scope.spawn(|| signals.forever().for_each(|signal| sandbox.signal(signal)));
-        scope.spawn(|| *masked = sandbox.answer(Some(tasks)));
+        scope.spawn(|| sandbox.answer(Some(tasks)));
         let status = loop {
             match sandbox.wait() {
                 // The host stops only after the command has, because the command may need the view while it prepares to

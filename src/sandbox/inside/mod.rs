@@ -11,6 +11,9 @@ mod init;
 mod namespaces;
 mod overlay;
 mod root;
+mod share;
 
 pub(crate) use client::{ask_explain, ask_for_task, ask_scan, is_inside};
 pub(crate) use namespaces::main as stage;
+pub(super) use share::Addition;
+pub(crate) use share::main as share_stage;
