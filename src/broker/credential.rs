@@ -39,6 +39,12 @@ fn built_in<T: FromStr>(list: &[String]) -> Vec<T> {
     list.iter().filter_map(|entry| entry.parse().ok()).collect()
 }
 
+/// Returns the API that the format of `value` belongs to, unless `name` says that it is another provider's.
+pub(super) fn api_of(name: &str, value: &[u8]) -> Option<&'static Api> {
+    let name = name.to_ascii_uppercase();
+    Api::of(value).filter(|api| !api.not_named.iter().any(|word| name.split('_').any(|part| part == word)))
+}
+
 impl Bound {
     /// Binds the secret `name`. `source` is how `[secrets]` would say where it comes from, for the message that asks for
     /// its hosts. `root` is the project.
@@ -48,7 +54,7 @@ impl Bound {
             return Err(fail("it is empty"));
         }
         let Binding { mut hosts, mut send, allow } = binding;
-        let (api, mut login) = (Api::of(value.expose()), Login::default());
+        let (api, mut login) = (api_of(name, value.expose()), Login::default());
         let url = DatabaseUrl::parse(&value).transpose().map_err(fail)?;
         if let Some(url) = &url {
             let (host, target) = url.host().map_err(fail)?;
@@ -95,9 +101,13 @@ impl std::fmt::Display for Bound {
 }
 
 fn unknown_format(name: &str, source: &str) -> String {
+    let place = match name.starts_with("PG") || name.contains("POSTGRES") {
+        true => r#"hosts = ["localhost:5432"], send = ["postgres"]"#,
+        false => r#"hosts = ["api.example.com"]"#,
+    };
     format!(
         "its format does not tell which hosts it is for. Name them under [secrets] in veilfs.toml, then run \
-         `veilfs trust`:\n{name} = {{ {source}, hosts = [\"api.example.com\"] }}"
+         `veilfs trust`:\n{name} = {{ {source}, {place} }}"
     )
 }
 

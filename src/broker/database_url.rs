@@ -79,6 +79,9 @@ impl DatabaseUrl {
         let given = url.parameter("password");
         Some(if given.is_some() && !url.password.is_empty() {
             Err("its URL has two passwords")
+        } else if !url.password.is_empty() && bytes[end..].contains(&b'@') {
+            // The rest of the password would otherwise be taken for the host and the path, and be shown.
+            Err("its URL has an @ after the host; write @ as %40, and / and ? in a password as %2F and %3F")
         } else if ["host", "hostaddr", "port"].iter().any(|name| url.parameter(name).is_some()) {
             Err("write its host and port before the database's name, and not as parameters")
         } else if ["sslcert", "sslkey", "sslpassword"].iter().any(|name| url.parameter(name).is_some()) {
@@ -146,10 +149,12 @@ impl DatabaseUrl {
     }
 
     /// Returns the URL for the sandbox, where the client's TLS ends at the broker. The client must then trust the broker's
-    /// certificate, and cannot tie its login to the server's.
+    /// certificate, and log in the way that the broker does it.
     pub fn inside(&self, placeholder: &[u8]) -> Vec<u8> {
         let mut changes = vec![(self.password.clone(), percent_encode(placeholder, ESCAPED).to_string())];
-        changes.extend(self.parameter("channel_binding").map(|value| (value, "disable".into())));
+        for (name, new) in [("channel_binding", "disable"), ("sslnegotiation", "postgres"), ("require_auth", "password,none")] {
+            changes.extend(self.parameter(name).map(|value| (value, new.into())));
+        }
         let verifies = self.parameter("sslmode").filter(|mode| self.text()[mode.clone()].starts_with(b"verify"));
         changes.extend(match (self.parameter("sslrootcert"), verifies) {
             (Some(file), _) => Some((file, trust::BUNDLE.into())),
@@ -183,6 +188,7 @@ mod tests {
             ("postgresql+psycopg^a%20b:x:y@z@[::1]:6", "localhost:6 a b x:y@z postgresql+psycopg^a%20b:P@[::1]:6"),
             ("jdbc:postgresql^db/s?password=x&user=u", "db:5432 u x jdbc:postgresql^db/s?password=P&user=u"),
             ("postgres^u:x@db?channel_binding=require&", "db:5432 u x postgres^u:P@db?channel_binding=disable&"),
+            ("postgres^u:x@db?sslnegotiation=direct", "db:5432 u x postgres^u:P@db?sslnegotiation=postgres"),
         ] {
             assert_eq!(read(text).unwrap(), expected);
         }
@@ -196,6 +202,8 @@ mod tests {
             ("postgres^u:x@/s", "one host"),
             ("postgres^u@db/s", "no password"),
             ("postgres^u:x/y@db/s", "%2F"),
+            ("postgres^u:x@y/z@db/s", "%2F"),
+            ("postgres^u:x@y?z@db/s", "%3F"),
             ("postgres^u:x@db/s?password=y", "two passwords"),
             ("postgres^", "no password"),
         ] {

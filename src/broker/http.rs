@@ -22,13 +22,22 @@ use crate::net::{Body, Cause, Failure, Stream, Visit, strip_hop_headers};
 
 /// The first byte of a TLS handshake.
 const HANDSHAKE: u8 = 0x16;
+/// How long a client has to begin. One for MySQL or SMTP would wait for ever for the server to do so.
+const SILENCE: Duration = Duration::from_secs(20);
 /// How long the body of a refused request is waited for.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT"];
 
 pub(super) async fn serve(broker: Arc<Broker>, client: Stream, visit: Visit) {
     let mut client = BufReader::new(client);
-    let Ok([first, ..]) = client.fill_buf().await else { return };
+    let Ok(start) = tokio::time::timeout(SILENCE, client.fill_buf()).await else {
+        // On a port of the web, this is only a client that has connected ahead of time.
+        if !matches!(visit.target.port, 80 | 443) {
+            broker.refuse(&visit, "connect", "a protocol that the broker does not speak", "");
+        }
+        return;
+    };
+    let Ok([first, ..]) = start else { return };
     let (is_secure, mut client) = (*first == HANDSHAKE, Box::new(client) as Stream);
     if is_secure {
         let Some(decrypted) = broker.accept_tls(client, &visit, &["h2", "http/1.1", "http/1.0"]).await else { return };

@@ -25,7 +25,7 @@ mod upstream;
 mod websocket;
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -78,6 +78,13 @@ impl Vault {
         let placeholders = self.credentials.iter().map(|it| (&*it.bound.name, OsStr::from_bytes(&it.variable)));
         let trust = trust::variables().map(|(name, path)| (name, path.as_ref()));
         trust.chain(placeholders).map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// Takes the values out of `text`, which the sandbox is about to get.
+    pub fn conceal(&self, text: &mut OsString) {
+        let mut bytes = std::mem::take(text).into_vec();
+        self.scrubber.iter().for_each(|scrubber| _ = scrubber.scrub(&mut bytes));
+        *text = OsString::from_vec(bytes);
     }
 
     /// Returns the files that make the sandbox's programs trust the broker, each with its path there.

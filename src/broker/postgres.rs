@@ -85,8 +85,9 @@ impl<'a> Session<'a> {
     async fn log_in(mut self, startup: &[u8]) -> Result<Stream, Failure> {
         let (broker, visit, failed) = (self.broker, self.visit, self.failed());
         let fields: Vec<&[u8]> = startup.get(4..).unwrap_or_default().split_str("\0").collect();
-        // As on the server, the last entry of a name counts.
-        let user = fields.as_chunks().0.iter().rfind(|[name, _]| *name == b"user").map_or(&[][..], |[_, user]| user);
+        // As on the server, an empty name ends the list, and the last entry of a name counts.
+        let entries = fields.as_chunks().0.iter().take_while(|[name, _]| !name.is_empty());
+        let user = entries.filter(|[name, _]| *name == b"user").last().map_or(&[][..], |[_, user]| user);
         let mut logins: Vec<&Credential> =
             broker.bound_to(&visit.target).filter(|it| it.bound.send.contains(&Slot::Postgres)).collect();
         let is_for_user = |it: &Credential| it.bound.login.user.as_ref().is_none_or(|own| own == user);

@@ -20,6 +20,8 @@ use crate::net::{Body, Cause};
 
 /// At most this much gzip is unpacked in one step. It can grow a thousand times.
 const PACKED_STEP: usize = 8 << 10;
+/// The flags of the last message in gRPC-Web and in Connect. No other flag leaves a message readable.
+const END_FLAGS: u8 = 0x80 | 0x02;
 
 /// Changes a request's headers so that the reply will be one that can be scrubbed.
 pub(super) fn ask_for_readable(headers: &mut HeaderMap) {
@@ -61,11 +63,13 @@ pub(super) fn scrubbed(response: Response<Incoming>, scrubber: &Arc<Scrubber>) -
     }
     let kind = head.headers.get(header::CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
     let is_grpc = kind.starts_with(b"application/grpc") && !kind.starts_with(b"application/grpc-web-text");
+    let has_messages = is_grpc || kind.starts_with(b"application/connect+");
     let body = Scrubbed {
         source: Some(body),
         unread: Bytes::new(),
+        has_begun: false,
         unpacker: is_packed.then(|| MultiGzDecoder::new(Vec::new())),
-        messages: is_grpc.then(Messages::default),
+        messages: has_messages.then(Messages::default),
         scrubbing: Scrubbing::new(scrubber.clone()),
         trailers: None,
     };
@@ -88,6 +92,7 @@ struct Scrubbed {
     source: Option<Incoming>,
     /// What has come from the server and is yet to be scrubbed.
     unread: Bytes,
+    has_begun: bool,
     unpacker: Option<MultiGzDecoder<Vec<u8>>>,
     messages: Option<Messages>,
     scrubbing: Scrubbing,
@@ -100,7 +105,9 @@ impl Scrubbed {
         let most = if self.unpacker.is_some() { PACKED_STEP } else { usize::MAX };
         let mut piece = self.unread.split_to(self.unread.len().min(most));
         let is_last = self.source.is_none() && self.unread.is_empty();
-        if let Some(unpacker) = &mut self.unpacker {
+        self.has_begun |= !piece.is_empty();
+        // Some servers call an empty body gzip.
+        if let Some(unpacker) = self.unpacker.as_mut().filter(|_| self.has_begun) {
             unpacker.write_all(&piece)?;
             if is_last {
                 unpacker.try_finish()?
@@ -148,8 +155,8 @@ impl hyper::body::Body for Scrubbed {
     }
 }
 
-/// Follows the messages in a gRPC body. The end of one is never held back, since the server may be waiting for the
-/// client's answer to it.
+/// Follows the messages in a body of gRPC or Connect. The end of one is never held back, since the server may be waiting
+/// for the client's answer to it.
 #[derive(Default)]
 struct Messages {
     /// What has come of the next message's prefix, which is a byte of flags and four of length.
@@ -168,8 +175,7 @@ impl Messages {
             } else {
                 self.prefix.extend(part);
                 if let [flags, a, b, c, d] = self.prefix[..] {
-                    // Besides 0, only the flag for gRPC-Web's trailers leaves a message readable.
-                    if flags & 0x7f != 0 {
+                    if flags & !END_FLAGS != 0 {
                         return Err("a compressed gRPC message cannot be searched for secrets".into());
                     }
                     self.left = u32::from_be_bytes([a, b, c, d]) as usize;

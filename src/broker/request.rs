@@ -80,6 +80,11 @@ pub(super) fn prepare<'a>(
         }
         head.headers.remove(header::HOST);
     }
+    // A server that took the body for a further request could be made to store the next one, with its secret.
+    if head.headers.contains_key(header::TRANSFER_ENCODING) {
+        head.headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        head.headers.remove(header::CONTENT_LENGTH);
+    }
     head.headers.remove(header::EXPECT);
     head.version = Version::HTTP_11;
     Ok(used)
@@ -154,6 +159,8 @@ fn check_call(head: &Parts, secret: &Bound) -> Result<(), Refusal> {
         return Err(Refusal::of(secret, "allow", "is not sent with a path that has . or .. in it, or is overridden"));
     }
     let simplest = [&b"/"[..], &bstr::join("/", parts).to_ascii_lowercase()].concat();
+    // Some frameworks take `/keys.json` for `/keys`.
+    let without_format = simplest.rsplit_once_str(".").map_or(&simplest[..], |(start, _)| start);
 
     let in_headers =
         METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name)).map(|it| it.as_bytes().into());
@@ -166,8 +173,8 @@ fn check_call(head: &Parts, secret: &Bound) -> Result<(), Refusal> {
         if secret.allow.is_some() && admitting.is_empty() {
             return Err(Refusal::of(secret, "allow", "may not be used for this method and path; see its `allow`"));
         }
-        let makes_key =
-            secret.deny.iter().any(|call| call.matches(&method, &simplest) || call.matches(&method, written));
+        let readings = [written, &simplest, without_format];
+        let makes_key = secret.deny.iter().any(|call| readings.iter().any(|path| call.matches(&method, path)));
         if makes_key && !admitting.iter().any(|call| call.is_exact) {
             let reason = "may not be used for a call that makes or shows keys, unless its `allow` has this very path";
             return Err(Refusal::of(secret, "allow", reason));

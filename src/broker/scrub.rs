@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, BuildError, MatchKind};
 use bstr::ByteSlice;
+use percent_encoding::percent_encode;
 
+use super::database_url::ESCAPED;
 use crate::detect;
 use crate::secret::Secret;
 
@@ -30,12 +32,28 @@ fn is_in_tokens(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-_.~+/=%\\".contains(&byte)
 }
 
+/// Besides the common encodings, a server may repeat a value with its case folded, or as part of a URL inside a URL.
+fn spellings_in_replies(value: &[u8]) -> Vec<Secret> {
+    let mut all = detect::spellings(value);
+    let escaped = percent_encode(value, ESCAPED).to_string();
+    let in_lower_hex = value.iter().map(|&byte| match percent_encode(&[byte], ESCAPED).to_string() {
+        escape if escape.len() > 1 => escape.to_ascii_lowercase(),
+        plain => plain,
+    });
+    let (lower, upper) = (value.to_ascii_lowercase(), value.to_ascii_uppercase());
+    for other in [lower, upper, escaped.replace('%', "%25").into(), String::from_iter(in_lower_hex).into()] {
+        let is_new = !all.is_empty() && all.iter().all(|spelling| spelling.expose() != other);
+        all.extend(detect::spellings(&other).into_iter().take(is_new.into()));
+    }
+    all
+}
+
 impl Scrubber {
     /// Takes each value with its placeholder. Returns `None` if none of them is strong.
     pub fn new<'a>(secrets: impl Iterator<Item = (&'a Secret, &'a [u8])>) -> Result<Option<Self>, BuildError> {
         let (mut spellings, mut replacements, mut lowered) = (Vec::new(), Vec::new(), Vec::new());
         for (value, placeholder) in secrets {
-            for spelling in detect::spellings(value.expose()) {
+            for spelling in spellings_in_replies(value.expose()) {
                 let mut replacement = Vec::new();
                 if spelling == *value {
                     replacement.extend(placeholder);
@@ -125,6 +143,16 @@ mod tests {
                 stream.push(b"", true, &mut out);
                 assert_eq!(out.as_bstr(), expected);
             }
+        }
+    }
+
+    #[test]
+    fn a_value_is_found_with_its_case_folded_and_in_a_url_inside_a_url() {
+        let value = token().replace('_', "+");
+        for text in [value.to_lowercase(), value.to_uppercase(), value.replace('+', "%2b"), value.replace('+', "%252B")] {
+            let mut out = Vec::new();
+            scrubbing(&value).push(text.as_bytes(), true, &mut out);
+            assert_eq!(out.as_bstr(), "0".repeat(text.len()));
         }
     }
 

@@ -54,6 +54,7 @@ pub(crate) struct Api {
     pub hosts: Vec<String>,
     pub send: Vec<String>,
     pub deny: Vec<String>,
+    pub not_named: Vec<String>,
     pub(super) only: Vec<String>,
     pub(super) live: Vec<String>,
     pub(super) test: Vec<String>,

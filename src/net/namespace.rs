@@ -18,10 +18,14 @@ use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::channel::Channel;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// How long an address is tried alone, before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(super) enum Side {
@@ -49,17 +53,22 @@ impl Side {
         Ok(TcpSocket::from_std_stream(socket.into()))
     }
 
-    /// Connects to the first of `addresses` that answers.
+    /// Connects to the first of `addresses` that answers. One that stays silent, as IPv6 does on many networks, does not
+    /// hold up the others.
     pub async fn connect(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-        let mut first_failure = None;
-        for &address in addresses {
-            let attempt = async { tokio::time::timeout(CONNECT_TIME, self.socket(address)?.connect(address)).await? };
-            match attempt.await {
-                Ok(stream) => return Ok(stream),
-                Err(cause) => first_failure = first_failure.or(Some(cause)),
+        let (mut untried, mut attempts, mut first_failure) = (addresses.iter(), JoinSet::new(), None);
+        loop {
+            if let Some(&address) = untried.next() {
+                let socket = self.socket(address);
+                attempts.spawn(async move { timeout(CONNECT_TIME, socket?.connect(address)).await? });
+            }
+            let Ok(ended) = timeout(HEAD_START, attempts.join_next()).await else { continue };
+            match ended.transpose()? {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(cause)) => first_failure = first_failure.or(Some(cause)),
+                None => return Err(first_failure.unwrap_or_else(|| io::Error::other("it has no address"))),
             }
         }
-        Err(first_failure.unwrap_or_else(|| io::Error::other("it has no address")))
     }
 }
 
@@ -153,5 +162,26 @@ fn raise_loopback() -> io::Result<()> {
     match i32::from_ne_bytes([a, b, c, d]) {
         0 => Ok(()),
         errno => Err(io::Error::from_raw_os_error(-errno)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_silent_address_does_not_hold_up_the_next() {
+        let listen = |backlog| {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+            socket.listen(backlog).unwrap()
+        };
+        let listeners = [listen(0), listen(8)];
+        let [silent, open] = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
+        // The kernel ignores a new client while the queue is full.
+        let _queued = TcpStream::connect(silent).await.unwrap();
+        let addresses = [[silent; 7].as_slice(), &[open]].concat();
+        let connected = timeout(6 * CONNECT_TIME, Side::Host.connect(&addresses)).await;
+        assert_eq!(connected.unwrap().unwrap().peer_addr().unwrap(), open);
     }
 }

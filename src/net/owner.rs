@@ -14,6 +14,8 @@ const COMMAND_BYTES: usize = 16 << 10;
 
 /// The first argument of the process that holds a sandbox, and of a task's runner.
 const STAGE: &[u8] = b"sandbox-stage";
+/// What /proc calls the descriptor through which a supervisor gets a sandbox's calls.
+const SUPERVISING: &str = "anon_inode:seccomp notify";
 
 /// The program that made a connection. It is looked up at once, since it may have ended by the time of an event.
 #[derive(Clone, Default)]
@@ -71,10 +73,14 @@ fn processes() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
-fn holds(pid: u32, socket: &Socket) -> bool {
-    let name = format!("socket:[{}]", socket.inode);
+/// Whether the process has a descriptor that /proc calls `name`.
+fn has_open(pid: u32, name: &str) -> bool {
     let mut descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == &*name))
+    descriptors.any(|entry| fs::read_link(entry.path()).is_ok_and(|target| target.as_os_str() == name))
+}
+
+fn holds(pid: u32, socket: &Socket) -> bool {
+    has_open(pid, &format!("socket:[{}]", socket.inode))
 }
 
 fn parent(pid: u32) -> Option<u32> {
@@ -89,27 +95,42 @@ pub(super) fn of_connection(sandbox: u32, from: SocketAddr, to: SocketAddr) -> O
     processes().filter(is_inside).find(|&pid| holds(pid, &socket)).map(Caller::of)
 }
 
-/// Whether the server at `address`, on this machine, is known to be no sandbox's.
+/// Whether the sockets of the process `pid` are no sandbox's. A task's runner opens the task's ports, and a sandbox's
+/// supervisor holds copies of the sandbox's sockets, so neither counts as outside.
+fn is_outside(pid: u32) -> bool {
+    let namespace = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    // From a process in a sandbox, the nearest ancestor in this PID namespace is one of veilfs's stages.
+    let mut line = std::iter::successors(Some(pid), |&pid| parent(pid));
+    let nearest = line.find(|&pid| namespace(pid) == namespace(std::process::id()));
+    nearest.is_some_and(|pid| Caller::of(pid).command.split(|&byte| byte == 0).nth(1) != Some(STAGE))
+        && !has_open(pid, SUPERVISING)
+}
+
+/// Whether the server that has taken the connection from `client` to `server`, on this machine, is known to be no
+/// sandbox's.
 ///
 /// A sandbox has only this user's id, so another user's server is none. One of this user's must be held by a process
-/// that is in no sandbox, and that is not a task's runner, which opens the task's ports.
-pub(super) fn is_outside_server(address: SocketAddr) -> bool {
-    let link = |pid: u32, kind: &str| fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
-    let is_outside = |pid: u32| {
-        // From a process in a sandbox, the nearest ancestor in this PID namespace is one of veilfs's stages.
-        let line = std::iter::successors(Some(pid), |&pid| parent(pid));
-        let mut ours = line.filter(|&pid| link(pid, "pid") == link(std::process::id(), "pid"));
-        ours.next().is_some_and(|first| Caller::of(first).command.split(|&byte| byte == 0).nth(1) != Some(STAGE))
+/// outside.
+pub(super) fn is_outside_server(client: SocketAddr, server: SocketAddr) -> bool {
+    let mut last_holder = None;
+    let mut is_safe = |socket: &Socket| {
+        if socket.uid != rustix::process::geteuid().as_raw() {
+            return true;
+        }
+        last_holder = last_holder.into_iter().chain(processes()).find(|&pid| holds(pid, socket) && is_outside(pid));
+        last_holder.is_some()
     };
     let takes = |socket: &Socket| {
-        let (ip, wanted) = (socket.local.ip(), address.ip());
+        let (ip, wanted) = (socket.local.ip(), server.ip());
         let is_wildcard = ip.is_unspecified() && (ip.is_ipv6() || wanted.is_ipv4());
-        socket.listens && socket.local.port() == address.port() && (ip == wanted || is_wildcard)
+        socket.listens && socket.local.port() == server.port() && (ip == wanted || is_wildcard)
     };
-    let servers: Vec<_> = sockets(std::process::id()).into_iter().filter(takes).collect();
-    let is_safe = |socket: &Socket| {
-        socket.uid != rustix::process::geteuid().as_raw()
-            || processes().any(|pid| holds(pid, socket) && is_outside(pid))
-    };
-    !servers.is_empty() && servers.iter().all(is_safe)
+    // A connection that has no inode still waits to be accepted.
+    let is_accepted = |socket: &Socket| (socket.local, socket.remote) == (server, client) && socket.inode != 0;
+    let listeners: Vec<_> = sockets(std::process::id()).into_iter().filter(takes).collect();
+    // A sandbox could have accepted the connection and then closed its listener. So the connection's own end is looked
+    // at too, and only after the listeners.
+    !listeners.is_empty()
+        && listeners.iter().all(&mut is_safe)
+        && sockets(std::process::id()).into_iter().filter(is_accepted).all(|socket| is_safe(&socket))
 }

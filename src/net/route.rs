@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http_body_util::Empty;
 use hyper::body::{Bytes, Incoming};
@@ -190,7 +191,14 @@ impl Router {
         let failed = |cause| Failure::unreachable(&visit.target, cause);
         let (here, there) = (server.local_addr().map_err(failed)?, server.peer_addr().map_err(failed)?);
         let is_local = there.ip().is_loopback() || there.ip() == here.ip();
-        if is_local && !tokio::task::spawn_blocking(move || owner::is_outside_server(there)).await.unwrap_or(false) {
+        // A server that is handing the connection to one of its workers is recognised only after that.
+        let is_outside = move || {
+            [0, 20, 200, 800].into_iter().map(Duration::from_millis).any(|pause| {
+                std::thread::sleep(pause);
+                owner::is_outside_server(here, there)
+            })
+        };
+        if is_local && !tokio::task::spawn_blocking(is_outside).await.unwrap_or(false) {
             let reason = "the server there may be a sandbox's own, so it gets no secret; start it outside the sandbox";
             return Err(self.refuse(&visit.target.to_string(), "a sandbox's server", reason, &visit.caller));
         }

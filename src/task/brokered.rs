@@ -59,7 +59,10 @@ impl Fetcher<'_> {
         let is_listed = tasks.secrets.contains_key(name);
         let mut found = self.fetch_one(name, &source).map_err(|error| match is_listed {
             true => error,
-            false => Error::usage(format!("{error}; add it there, or say under [secrets] where it comes from")),
+            false => Error::usage(format!(
+                "{error}; add it there, or say under [secrets] in veilfs.toml where it comes from, as in\n\
+                 {name} = {{ dotenv = \".env.local\" }}"
+            )),
         })?;
         let value = found.pop().ok_or_else(|| Error::failure(format!("the secret {name} has no value")))?.given.value;
         let binding: Binding = tasks.bindings.get(name).cloned().unwrap_or_default();

@@ -123,11 +123,18 @@ impl Api {
                 response = response.status(101).header("connection", "upgrade").header("upgrade", "websocket");
                 response = response.header("sec-websocket-accept", BASE64_STANDARD.encode(accept));
             }
-            ("/events", _) => {
+            ("/empty", _) => response = response.header("content-encoding", "gzip"),
+            ("/events" | "/messages", _) => {
+                let mut first = "data: first\n\n";
+                if path == "/messages" {
+                    response = Response::builder().header("content-type", "application/connect+proto");
+                    first = "\0\0\0\0\x05first";
+                }
                 tokio::spawn(async move {
-                    let _ = sender.send(Frame::data("data: first\n\n".into())).await;
+                    let _ = sender.send(Frame::data(first.into())).await;
                     self.0.go_on.notified().await;
-                    let _ = sender.send(Frame::data("data: last\n\n".into())).await;
+                    let last = if path == "/messages" { "\x02\0\0\0\x04last" } else { "data: last\n\n" };
+                    let _ = sender.send(Frame::data(last.into())).await;
                 });
                 return Ok(response.body(Frames(frames)).unwrap());
             }

@@ -21,6 +21,10 @@ fn url(user: &str, rest: &str) -> String {
 fn start_server(net: &Internet) {
     let dir = net.shop.dir.join("db");
     fs::create_dir(&dir).unwrap();
+    // tests/run.sh unpacks the server there, unless the machine has one. The server's user cannot reach that directory.
+    let servers = net.shop.dir.join("servers");
+    fs::create_dir(&servers).unwrap();
+    rustix::mount::mount_bind(concat!(env!("CARGO_TARGET_TMPDIR"), "/servers"), &servers).expect("tests/run.sh makes it");
     let mut command = Command::new(if started_by_root() { "env" } else { "unshare" });
     if started_by_root() {
         std::os::unix::fs::chown(&dir, Some(65534), Some(65534)).unwrap();
@@ -29,7 +33,7 @@ fn start_server(net: &Internet) {
         command.args(["--map-user=1000", "--map-group=1000"]);
     }
     let script = format!(
-        r#"umask 077; PATH=$(ls -d /usr/lib/postgresql/*/bin | tail -n 1):$PATH
+        r#"umask 077; PATH=$(dirname "$(ls {{"$PWD"/../servers,}}/usr/lib/postgresql/*/bin/initdb 2> /dev/null | tail -n 1)"):$PATH
         initdb --no-sync -U boss -D data > /dev/null; printf %s "$0" > data/server.crt; printf %s "$1" > data/server.key
         printf '%s\n' 'local all all trust' 'host all old all md5' 'host all plain all password' \
             'host all all all scram-sha-256' > data/pg_hba.conf

@@ -1,7 +1,7 @@
 //! Whoever is not the right host, over the right connection, from the right sandbox, gets nothing.
 
 use crate::api::WELCOME;
-use crate::common::{Ran, isolated};
+use crate::common::{Ran, Shop, isolated};
 use crate::harness::Talk;
 use crate::internet::{ADDRESS, Internet};
 use crate::{NETWORKS, logged};
@@ -94,9 +94,9 @@ fn allow_admits_its_calls_in_every_reading_and_no_call_makes_a_key() {
             "/v2/a -H X-HTTP-Method-Override:DELETE",
         ];
         assert_eq!(codes(allow, &others), "403 ".repeat(others.len()));
-        let minting = ["/v1/ephemeral_keys -d x", "//V1/ephemeral%5fkeys/ -d x"];
-        assert_eq!(codes("", &minting) + &codes(", allow = ['* /**']", &minting), "403 ".repeat(4));
-        assert_eq!(codes(", allow = ['POST /v1/ephemeral_keys']", &minting), "200 403 ");
+        let minting = ["/v1/ephemeral_keys -d x", "//V1/ephemeral%5fkeys/ -d x", "/v1/ephemeral_keys.json -d x"];
+        assert_eq!(codes("", &minting) + &codes(", allow = ['* /**']", &minting), "403 ".repeat(6));
+        assert_eq!(codes(", allow = ['POST /v1/ephemeral_keys']", &minting), "200 403 403 ");
         assert_eq!(net.api.take_seen().len(), 3);
     });
 }
@@ -144,15 +144,41 @@ fn a_connection_from_outside_the_sandbox_gets_nothing() {
     });
 }
 
+crate::as_both_users!(a_server_that_the_sandbox_starts_on_a_bound_port_gets_nothing);
+
+fn a_server_that_the_sandbox_starts_on_a_bound_port_gets_nothing(shop: &mut Shop) {
+    let net = Internet::start(shop);
+    // The user's own server has the port for IPv6 alone.
+    let idle = "import socket, time; server = socket.create_server(('::', 8081), family=socket.AF_INET6); \
+                print('up', flush=True); time.sleep(200)";
+    let mut command = shop.command("/usr/bin/python3");
+    command.args(["-c", idle]);
+    let mut users = Talk::piped(command);
+    users.expect("up\n");
+    let program = r#"import os, socket, subprocess, sys
+server = socket.create_server(("127.0.0.1", 8081))
+if sys.argv[1] == "lend":
+    server.connect_ex(("127.0.0.1", 8081))
+call = subprocess.Popen(["curl", "-s", "-H", "Authorization: " + os.environ["CRM"], "127.0.0.1:8081"])
+client = server.accept()[0]
+if sys.argv[1] == "close":
+    server.close()
+print(len(client.recv(999)), file=sys.stderr)
+client.close()
+call.wait()"#;
+    // It may also close its listener at once, or make the supervisor hold a copy of that.
+    for trick in ["none", "close", "lend"] {
+        let script = format!("/usr/bin/python3 -c '{program}' {trick}");
+        let ran = net.run("secrets.CRM = { dotenv = '.env', hosts = ['localhost:8081'] }", "CRM", &script);
+        assert!(ran.out.contains("may be a sandbox's own") && ran.err.contains("\n0\n"), "{trick}: {ran}");
+    }
+}
+
 #[test]
-fn a_server_that_the_sandbox_starts_on_a_bound_port_gets_nothing() {
+fn a_client_that_waits_for_the_server_to_begin_is_not_left_hanging() {
     isolated(|shop| {
-        let net = Internet::start(shop);
-        let server = r#"require("http").createServer((request, answer) => answer.end([...request.headers.authorization].join()))
-            .listen(8081, "127.0.0.1", () => console.log("up"))"#;
-        let script =
-            format!(r#"exec 3< <(node -e '{server}'); read -u 3; curl -sS -H "Authorization: $CRM" localhost:8081"#);
-        let out = net.run("secrets.CRM = { dotenv = '.env', hosts = ['localhost:8081'] }", "CRM", &script).ok();
-        assert!(out.contains("may be a sandbox's own"), "{out}");
+        let policy = "secrets.CRM = { dotenv = '.env', hosts = ['db.test:3306'] }";
+        assert_eq!(Internet::start(shop).run(policy, "CRM", "cat < /dev/tcp/db.test/3306").ok(), "");
+        assert_eq!(logged(shop, "refused"), ["connect db.test:3306 a protocol that the broker does not speak"]);
     });
 }

@@ -46,6 +46,22 @@ fn an_event_arrives_before_the_server_sends_the_next() {
 }
 
 #[test]
+fn a_message_of_the_connect_protocol_arrives_whole_before_the_next() {
+    isolated(|shop| {
+        let script = "stripe /messages -N | { head -c 10; stripe /go-on; cat; } | tr -cd a-z";
+        assert_eq!(Internet::start(shop).run("", "STRIPE_KEY", script).ok(), "firstlast");
+    });
+}
+
+#[test]
+fn an_empty_body_may_call_itself_gzip() {
+    isolated(|shop| {
+        let script = "for version in --http1.1 --http2; do stripe /empty $version --compressed -w '%{http_code} '; done";
+        assert_eq!(Internet::start(shop).run("", "STRIPE_KEY", script).ok(), "200 200 ");
+    });
+}
+
+#[test]
 fn large_bodies_and_many_requests_arrive_whole() {
     isolated(|shop| {
         let script = "seq 1000000 > /tmp/body

@@ -46,6 +46,16 @@ fn the_value_goes_only_into_the_declared_places() {
     });
 }
 
+#[test]
+fn the_server_is_told_of_a_bodys_end_in_one_plain_way() {
+    isolated(|shop| {
+        let net = Internet::start(shop);
+        let script = "stripe /body --http1.1 -H 'Transfer-Encoding: other, chunked' -d text";
+        assert_eq!(net.run("", "STRIPE_KEY", script).ok(), "text");
+        assert!(net.api.take_seen()[0].contains(r#""transfer-encoding": "chunked""#));
+    });
+}
+
 /// A name below a wildcard may lead to a private address only if a list has that.
 fn private(network: &str) -> String {
     if network.is_empty() { String::new() } else { format!("agents.bash.hosts = ['{ADDRESS}']") }

@@ -2,7 +2,7 @@
 
 use crate::api::WELCOME;
 use crate::common::{Ran, env_key, isolated};
-use crate::internet::Internet;
+use crate::internet::{ADDRESS, Internet};
 
 #[test]
 fn an_unknown_format_stops_the_start_and_prints_the_line_that_mends_it() {
@@ -13,6 +13,16 @@ fn an_unknown_format_stops_the_start_and_prints_the_line_that_mends_it() {
         assert!(ran.code == 2 && ran.out.is_empty(), "{ran}");
         let line = ran.err.lines().last().unwrap().replace("api.example.com", "crm.test");
         assert_eq!(net.run(&format!("[secrets]\n{line}"), "CRM", script).ok(), WELCOME);
+    });
+}
+
+#[test]
+fn another_providers_key_of_the_same_format_is_not_bound_to_stripe() {
+    isolated(|shop| {
+        let net = Internet::start(shop);
+        shop.write(".env", format!("CLERK_SECRET_KEY={0}\nPAYMENTS={0}\n", env_key()));
+        net.run("", "CLERK_SECRET_KEY", "true").fails_with("does not tell which hosts it is for");
+        assert!(net.run("", "PAYMENTS", "true").err.contains("PAYMENTS (live) to api.stripe.com"));
     });
 }
 
@@ -64,6 +74,10 @@ fn the_administrators_list_of_hosts_bounds_a_secrets_hosts() {
             net.run("", "STRIPE_KEY", "stripe /; curl -s https://files.stripe.com || echo no").ok(),
             format!("{WELCOME}no\n")
         );
+        let beyond = format!("['other.test', '{ADDRESS}']");
+        let call = "curl -s https://other.test/open || echo no";
+        let policy = format!("agents.bash.hosts = {beyond}\ntasks.job = {{ command = ['sh', '-c', '{call}'], hosts = {beyond} }}");
+        assert_eq!(net.run(&policy, "", &format!("{call}; veilfs task job")).ok(), "no\nno\n");
         net.run("", "GH_TOKEN", "true").fails_with("/etc/veilfs/policy.toml does not allow");
         floor("broker.use = []");
         net.run("", "STRIPE_KEY", "true").fails_with("/etc/veilfs/policy.toml does not allow");

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use base64::Engine;
 
-use crate::common::{Shop, assert_no_secret, env_key, eventually, isolated, noise, token};
+use crate::common::{Ran, Shop, assert_no_secret, env_key, eventually, isolated, noise, token};
 
 /// Commits the shop, and gives it the bare repository `up.git` as its remote, which `url` must lead to.
 fn with_remote(shop: &Shop, url: &str) {
@@ -112,6 +112,11 @@ fn http_with_a_login_that_stays_outside() {
 #[ignore = "needs root, to run sshd"]
 fn ssh_with_a_key_that_stays_outside() {
     isolated(|shop| {
+        // tests/run.sh only unpacks the server, so the machine may lack its account.
+        let unpacked = concat!(env!("CARGO_TARGET_TMPDIR"), "/servers/usr");
+        let script = r#"[ -e /usr/sbin/sshd ] || mount -t overlay -o "lowerdir=$0:/usr" none /usr
+            { cat /etc/passwd; echo sshd:x:65533:65534::/run/sshd:/bin/false; } > ~/passwd; mount --bind ~/passwd /etc/passwd"#;
+        Ran::of(shop.command("sh").args(["-ec", script, unpacked])).ok();
         shop.outside(
             "mount -t tmpfs none /run && mkdir -m 755 /run/sshd
             cd ~ && ssh-keygen -qt ed25519 -N '' -f host && ssh-keygen -qt ed25519 -N '' -f key

@@ -2,6 +2,7 @@
 //!
 //! The plan needs the variables and files before the sandbox exists, and the gateway can start only once it does.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use super::layout::Layout;
@@ -50,6 +51,11 @@ impl Network {
         self.vault.as_ref().map(Vault::variables).unwrap_or_default()
     }
 
+    /// Puts placeholders in place of the brokered values in other variables, such as a second name for the same key.
+    pub fn conceal(&self, variables: &mut BTreeMap<OsString, OsString>) {
+        self.vault.iter().for_each(|vault| variables.values_mut().for_each(|value| vault.conceal(value)));
+    }
+
     /// Adds the files by which the sandbox's programs find the gateway and trust the broker.
     pub fn add_files(&self, project: &Project, layout: &mut Layout) -> Result<()> {
         for (at, text) in self.entrance.iter().flat_map(Entrance::files) {
@@ -75,7 +81,8 @@ impl Network {
         match stranded.filter(|_| !is_captured) {
             Some(name) => Err(Error::failure(format!(
                 "cannot broker {name}: this machine does not let veilfs redirect connections. A server on localhost is \
-                 still in reach if the policy has a list in [network] allow"
+                 still in reach if the policy has a list in [network] allow, and `agent_key = false` under [broker] gives \
+                 an agent its own key as it is"
             ))),
             None => Ok(Some(gateway)),
         }
