@@ -77,7 +77,7 @@ pub(super) fn to_json(flat: &Flat) -> Vec<u8> {
 }
 
 /// The strings in `value`, at any depth.
-pub(super) fn strings(value: &Value) -> Vec<&str> {
+pub(crate) fn strings(value: &Value) -> Vec<&str> {
     match value {
         Value::Array(items) => items.iter().flat_map(strings).collect(),
         Value::Object(entries) => entries.values().flat_map(strings).collect(),
@@ -94,7 +94,7 @@ pub(super) fn apply(target: &mut Flat, before: &Flat, after: &Flat) {
 }
 
 /// A list of patterns for keys.
-pub(super) struct Keys(Option<Regex>);
+pub(crate) struct Keys(Option<Regex>);
 
 impl Keys {
     pub fn new(patterns: &[String]) -> Result<Self> {

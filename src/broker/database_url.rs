@@ -152,7 +152,9 @@ impl DatabaseUrl {
     /// certificate, and log in the way that the broker does it.
     pub fn inside(&self, placeholder: &[u8]) -> Vec<u8> {
         let mut changes = vec![(self.password.clone(), percent_encode(placeholder, ESCAPED).to_string())];
-        for (name, new) in [("channel_binding", "disable"), ("sslnegotiation", "postgres"), ("require_auth", "password,none")] {
+        for (name, new) in
+            [("channel_binding", "disable"), ("sslnegotiation", "postgres"), ("require_auth", "password,none")]
+        {
             changes.extend(self.parameter(name).map(|value| (value, new.into())));
         }
         let verifies = self.parameter("sslmode").filter(|mode| self.text()[mode.clone()].starts_with(b"verify"));

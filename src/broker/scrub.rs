@@ -149,7 +149,8 @@ mod tests {
     #[test]
     fn a_value_is_found_with_its_case_folded_and_in_a_url_inside_a_url() {
         let value = token().replace('_', "+");
-        for text in [value.to_lowercase(), value.to_uppercase(), value.replace('+', "%2b"), value.replace('+', "%252B")] {
+        for text in [value.to_lowercase(), value.to_uppercase(), value.replace('+', "%2b"), value.replace('+', "%252B")]
+        {
             let mut out = Vec::new();
             scrubbing(&value).push(text.as_bytes(), true, &mut out);
             assert_eq!(out.as_bstr(), "0".repeat(text.len()));

@@ -168,15 +168,17 @@ impl Setup {
         let base = Base::load()?;
         let toolchains: Vec<OsString> = places.expand_all(&base.read).map(|it| state::resolved(&it).into()).collect();
         let plan = Plan { toolchains: toolchains.clone(), ..plan };
-        let mut findings = trial::run(command("none"), plan, &needles, None, Some(&Shares::new(&places, &none)?))?;
+        let mut findings =
+            trial::run(command("none"), plan, &needles, None, Some(&Shares::new(project, &places, &none)?))?;
         // Each agent's sandbox shares more, and so gets a trial of its own.
         let for_all = findings.leaks.get(&Probe::Home).cloned().unwrap_or_default();
         for (name, profile) in
-            project.policy.sandbox.profiles(false)?.iter().filter(|it| Shares::is_in_use(&places, it.1))
+            project.policy.sandbox.profiles(false)?.iter().filter(|it| Shares::is_in_use(project, &places, it.1))
         {
             let (root, toolchains) = (project.root.clone().into(), toolchains.clone());
             let plan = Plan { root, toolchains, only_shared: true, ..Plan::default() };
-            let found = trial::run(command(&name.0), plan, &needles, None, Some(&Shares::new(&places, profile)?))?;
+            let found =
+                trial::run(command(&name.0), plan, &needles, None, Some(&Shares::new(project, &places, profile)?))?;
             findings.gaps.extend(found.gaps);
             for leak in found.leaks.into_values().flatten().filter(|leak| !for_all.contains(leak)) {
                 let Leak::Shared(source, _) = leak else { continue };

@@ -24,7 +24,8 @@ fn start_server(net: &Internet) {
     // tests/run.sh unpacks the server there, unless the machine has one. The server's user cannot reach that directory.
     let servers = net.shop.dir.join("servers");
     fs::create_dir(&servers).unwrap();
-    rustix::mount::mount_bind(concat!(env!("CARGO_TARGET_TMPDIR"), "/servers"), &servers).expect("tests/run.sh makes it");
+    rustix::mount::mount_bind(concat!(env!("CARGO_TARGET_TMPDIR"), "/servers"), &servers)
+        .expect("tests/run.sh makes it");
     let mut command = Command::new(if started_by_root() { "env" } else { "unshare" });
     if started_by_root() {
         std::os::unix::fs::chown(&dir, Some(65534), Some(65534)).unwrap();

@@ -56,7 +56,8 @@ fn a_message_of_the_connect_protocol_arrives_whole_before_the_next() {
 #[test]
 fn an_empty_body_may_call_itself_gzip() {
     isolated(|shop| {
-        let script = "for version in --http1.1 --http2; do stripe /empty $version --compressed -w '%{http_code} '; done";
+        let script =
+            "for version in --http1.1 --http2; do stripe /empty $version --compressed -w '%{http_code} '; done";
         assert_eq!(Internet::start(shop).run("", "STRIPE_KEY", script).ok(), "200 200 ");
     });
 }

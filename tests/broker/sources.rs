@@ -76,7 +76,9 @@ fn the_administrators_list_of_hosts_bounds_a_secrets_hosts() {
         );
         let beyond = format!("['other.test', '{ADDRESS}']");
         let call = "curl -s https://other.test/open || echo no";
-        let policy = format!("agents.bash.hosts = {beyond}\ntasks.job = {{ command = ['sh', '-c', '{call}'], hosts = {beyond} }}");
+        let policy = format!(
+            "agents.bash.hosts = {beyond}\ntasks.job = {{ command = ['sh', '-c', '{call}'], hosts = {beyond} }}"
+        );
         assert_eq!(net.run(&policy, "", &format!("{call}; veilfs task job")).ok(), "no\nno\n");
         net.run("", "GH_TOKEN", "true").fails_with("/etc/veilfs/policy.toml does not allow");
         floor("broker.use = []");

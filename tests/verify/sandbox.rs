@@ -197,6 +197,27 @@ fn everything_that_is_shared_is_read_and_the_rest_is_named() {
 }
 
 #[test]
+fn an_agents_copies_are_read_and_its_own_login_is_no_leak() {
+    isolated(|shop| {
+        let key = |seed| ["sk", "ant", "api03", &common::noise(seed, 80)].join("-");
+        let server = serde_json::json!({ "env": { "TOKEN": format!("{}_{}", "ghp", common::noise(9, 36)) } });
+        let settings = |key: String| serde_json::json!({ "env": { "ANTHROPIC_API_KEY": key } }).to_string();
+        let login = serde_json::json!({ "primaryApiKey": key(10), "mcpServers": { "github": server } });
+        write_home(shop, ".claude.json", login.to_string());
+        write_home(shop, ".claude/settings.json", settings(key(11)));
+        write_home(shop, ".codex/auth.json", settings(key(12)));
+        let report = verify(shop, &[]);
+        assert_eq!(report.with("leaked"), [""; 0], "{}", report.0);
+
+        write_home(shop, ".claude/settings.json", settings(common::env_key()));
+        trust(shop, "redact.allow = ['^ghp_']");
+        let report = verify(shop, &[]);
+        report.assert_leak("home", "~/.claude/settings.json (for claude)", "take the secret out");
+        report.assert_leak("home", "~/.claude.json (for claude)", "take the secret out");
+    });
+}
+
+#[test]
 fn in_a_subdirectory_the_repositorys_secrets_are_looked_for() {
     isolated(|shop| {
         shop.write(".env", format!("LICENCE={}\n", common::noise(7, 32)));

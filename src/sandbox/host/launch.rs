@@ -250,6 +250,7 @@ fn plan(
     variables.extend([("HOME".into(), places.home.clone().into()), ("PWD".into(), directory.clone().into())]);
     passed.retain(|name| !brokered.iter().any(|(own, _)| own == name.as_str()));
     variables.extend(spec.variables.into_iter().chain(brokered));
+    network.conceal(&mut variables);
 
     let launch = Launch {
         command: &spec.command,
