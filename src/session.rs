@@ -203,6 +203,11 @@ impl Session {
         self.serve_on(Connection::Mounted(device, reach), || {})
     }
 
+    /// The private directories that a sandbox may mount over the view. Call it before the view is served.
+    pub fn native_dirs(&self) -> Vec<view::NativeDir> {
+        self.view.native_dirs(&self.project.root)
+    }
+
     /// Mounts the view at `at`, and calls `ended` once it has been unmounted.
     pub fn mount(&self, at: &Path, sentry: Sentry, ended: impl FnOnce() + Send + 'static) -> Result<()> {
         self.shadows.adapt_work_trees(at)?;

@@ -33,6 +33,7 @@ pub(crate) struct Builds {
     pub private: PrivateDirs,
     /// The directory in the state that holds this session's private directories, at their paths in the project.
     pub private_tree: Tree,
+    pub private_at: PathBuf,
     pub sources: Sources,
     pub literals: Literals,
 }
@@ -42,10 +43,12 @@ impl Builds {
     /// sees real values must never have the same `user` as one that does not.
     pub fn open(project: &Project, user: &str, read_only: bool) -> Result<Self> {
         let tracked = Arc::new(Tracked::new(project));
-        let private_tree = || open(project.state.subdir(&format!("private/{user}"))?);
+        let private_at = crate::state::resolved(&project.state.subdir(&format!("private/{user}"))?);
+        let private_tree = || open(&private_at);
         Ok(Self {
             private: PrivateDirs::new(project, tracked.clone(), (!read_only).then(private_tree).transpose()?)?,
             private_tree: private_tree()?,
+            private_at,
             sources: Sources::open(project, tracked)?,
             literals: Literals::open(project, read_only)?,
         })

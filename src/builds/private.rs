@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
+use rustix::fs::FileType;
 
 use super::tracked::Tracked;
 use super::{after_move, open, tools};
-use crate::backing::{Stat, Tree};
+use crate::backing::{self, Stat, Tree};
 use crate::error::Result;
 use crate::mask::is_git_path;
 use crate::policy::paths::{BUILT_IN, Cover, Paths, Rule};
@@ -130,6 +131,20 @@ impl PrivateDirs {
         if let Some(own) = self.own.as_ref().filter(|_| !rule.is_built_in() && self.project.dir(dir).is_ok()) {
             // If this fails, so does the agent's own `mkdir`, which then gives the reason.
             let _ = own.make_parent(&dir.join("file"));
+        }
+    }
+
+    /// Makes the agent's side of each directory at the top of the project that the user has named or that a build tool
+    /// fills, if the real one exists. A sandbox can then mount it before the agent's first build.
+    pub fn provide_build_dirs(&self) {
+        let top = self.project.open_dir(Path::new("")).and_then(backing::list).unwrap_or_default();
+        for entry in top.iter().filter(|entry| entry.kind == FileType::Directory) {
+            let dir = Path::new(&entry.name);
+            if let (Judged::Private(_), Some(own)) = (self.judge(dir, true), &self.own)
+                && dir.to_str().and_then(tools::private_beside).is_some()
+            {
+                let _ = own.make_parent(&dir.join("file"));
+            }
         }
     }
 

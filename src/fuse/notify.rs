@@ -129,6 +129,7 @@ fn send(notifier: &Notifier, notice: &Notice) {
             Err(cause) if cause.raw_os_error() == Some(libc::ENOTSUP) => notifier.inval_entry(INodeNo(parent.0), name),
             expired => expired,
         },
+        Notice::Invalid { parent, name } => notifier.inval_entry(INodeNo(parent.0), name),
         // This also tells those who watch the file itself. It zeroes the link count, which may be untrue.
         Notice::Gone { parent, name, node } => {
             let _ = notifier.delete(INodeNo(parent.0), INodeNo(node.0), name);

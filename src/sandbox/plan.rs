@@ -1,7 +1,7 @@
 //! The messages that the host exchanges with the processes in a sandbox, and the paths on which they agree.
 //!
-//! At start-up the host sends a [`Plan`]. The sandbox answers with [`Report::Mounted`] for each view and then
-//! [`Report::Built`], and the host sends [`Order::Start`]. Paths are `OsString`s here, because serde refuses a
+//! At start-up the host sends a [`Plan`]. The sandbox answers with [`Report::Mounted`] for each view, and the
+//! host sends [`Order::Mount`]. After [`Report::Built`], it sends [`Order::Start`]. Paths are `OsString`s here, because serde refuses a
 //! `PathBuf` that is not UTF-8.
 
 use std::ffi::OsString;
@@ -100,7 +100,10 @@ impl What {
 /// A message from the host to init.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Order {
-    /// The view is being served, so init may start the command.
+    /// The views are being served. Each pair is a private directory's path in one of them, and the path in the state
+    /// that is to be mounted there.
+    Mount(Vec<(OsString, OsString)>),
+    /// Init may start the command.
     Start,
     Signal(i32),
 }

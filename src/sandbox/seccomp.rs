@@ -8,7 +8,7 @@ use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
 pub(super) const X32: i64 = 0x4000_0000;
 
 /// The numbers of system calls, each with its rules.
-type Calls = Vec<(i64, Vec<SeccompRule>)>;
+pub(super) type Calls = Vec<(i64, Vec<SeccompRule>)>;
 
 /// Returns a rule that matches when the call's argument with this index compares to `value` as `how` says.
 ///

@@ -48,6 +48,14 @@ impl Listener {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
 
+    /// Makes a caller and whoever answers it take turns on one processor, which is quicker than waking another. A kernel
+    /// before Linux 6.6 does without.
+    pub fn take_turns(&self) {
+        const SYNC_WAKE_UP: libc::c_ulong = 1;
+        // SAFETY: this request takes its flags by value.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+    }
+
     /// Takes the next call. Fails with ENOENT if its caller has been interrupted meanwhile.
     pub fn receive(&self) -> Result<Call> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };

@@ -28,6 +28,11 @@ pub(crate) enum Notice {
         parent: NodeId,
         name: OsString,
     },
+    /// A name that is dropped at once, together with whatever is mounted on it.
+    Invalid {
+        parent: NodeId,
+        name: OsString,
+    },
     /// A name that no longer leads to `node`.
     Gone {
         parent: NodeId,

@@ -31,6 +31,7 @@ mod ids;
 mod listing;
 mod locks;
 mod names;
+mod native;
 mod nodes;
 mod outputs;
 mod outside;
@@ -69,6 +70,7 @@ pub(crate) use git::Repositories;
 pub(crate) use ids::{HandleId, LockOwner, NodeId};
 pub(crate) use locks::{Lock, LockKind};
 pub(crate) use names::New;
+pub(crate) use native::NativeDir;
 use nodes::{Layer, Nodes};
 pub(crate) use outside::Outside;
 pub(crate) use request::Caller;
@@ -113,6 +115,8 @@ pub(crate) struct View {
     listings: listing::Listings,
     /// The emptied files in the baseline that the agent has removed, and has not written again.
     set_aside: Mutex<FxHashSet<PathBuf>>,
+    /// The private directories that a sandbox has mounted natively.
+    mounted_over: Mutex<Vec<PathBuf>>,
     locks: locks::Locks,
     outside: Outside,
     written: written::Written,
@@ -137,6 +141,7 @@ impl View {
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
             claims: claims::Claims::default(),
             set_aside: Mutex::default(),
+            mounted_over: Mutex::default(),
             relinking: Mutex::default(),
             handles: Mutex::default(),
             next_handle: AtomicU64::new(1),

@@ -18,6 +18,7 @@ use super::resolve::{Entry, Resolved};
 use crate::backing::{self, Errno, Io, Stat, Tree, present};
 use crate::builds::PrivateDirs;
 use crate::fault::{Answer, Fault};
+use crate::mask::FileMask;
 use crate::policy::paths::Verdict;
 use crate::text::shown;
 
@@ -45,6 +46,19 @@ impl View {
         let private = &self.builds.private;
         Ok(private.holds(path)
             || (is_dir && private.rule(path, present(self.masker.tree().stat(path))?.as_ref()).is_some()))
+    }
+
+    /// `EXDEV` makes `mv` copy what it sees and delete the source, which must not happen to what is protected.
+    pub(super) fn check_may_be_copied(
+        &self,
+        request: Request,
+        path: &Path,
+        entry: &Entry,
+        mask: &FileMask,
+    ) -> Answer<()> {
+        let holds_protected = entry.layer == Layer::Project && self.masker.protected.any_below(path);
+        let rule = mask.rule().map(|rule| &**rule).or(holds_protected.then_some("holds protected files"));
+        rule.map_or(Ok(()), |rule| Err(request.refuse(path, rule, Errno::PERM)))
     }
 
     /// Clears the real directories that the agent cannot see out of `dir`, which it is about to remove or replace, if

@@ -165,11 +165,7 @@ impl View {
     ) -> Answer<Move<'a>> {
         let Admitted { allowed: may_arrive, layer, verdict } = self.admit(request, to.path, entry.stat.kind())?;
         if (layer == Layer::PrivateDir) != (entry.layer == Layer::PrivateDir) {
-            // EXDEV makes `mv` copy what it sees and delete the source, which must not happen to what is protected.
-            let holds_protected = entry.layer == Layer::Project && self.masker.protected.any_below(from.path);
-            if let Some(rule) = mask.rule().map(|rule| &**rule).or(holds_protected.then_some("holds protected files")) {
-                return Err(request.refuse(from.path, rule, Errno::PERM));
-            }
+            self.check_may_be_copied(request, from.path, entry, mask)?;
             if entry.layer != Layer::Project || !entry.stat.is_dir() || self.builds.private.holds(to.path) {
                 return Err(apart());
             }

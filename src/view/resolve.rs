@@ -191,7 +191,9 @@ impl View {
     /// Hands `entry` to the kernel, which will forget it in time.
     pub(super) fn enter(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry) -> Answer<Attr> {
         // A directory is watched before the kernel can cache anything in it.
-        let watched = entry.stat.is_dir() && self.outside.watch(self.tree(entry.layer), path, &entry.stat);
+        let watched = entry.stat.is_dir()
+            && !(entry.layer == Layer::PrivateDir && self.is_mounted_over(path))
+            && self.outside.watch(self.tree(entry.layer), path, &entry.stat);
         let mut nodes = self.nodes.lock();
         let id = nodes.intern(parent, name, &entry.stat, entry.layer);
         nodes.get_mut(id)?.watched = watched;

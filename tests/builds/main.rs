@@ -4,6 +4,7 @@
 mod common;
 #[path = "../run/harness.rs"]
 mod harness;
+mod native;
 mod placeholders;
 mod private;
 mod sources;

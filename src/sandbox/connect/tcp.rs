@@ -3,12 +3,10 @@
 //! The supervisor reads the address from the program's memory, and takes a copy of its socket. To redirect the
 //! connection, it connects that copy itself, so what the program changes meanwhile has no effect.
 
-use std::io::IoSliceMut;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketType, sockopt};
@@ -50,11 +48,8 @@ fn inspect(listener: &Listener, call: &Call) -> Option<(Attempt, OwnedFd)> {
 /// Reads the caller's `sockaddr_in` or `sockaddr_in6`.
 fn destination(call: &Call) -> Option<SocketAddr> {
     let mut buffer = [0; size_of::<libc::sockaddr_in6>()];
-    let place =
-        RemoteIoVec { base: call.arguments[1] as usize, len: buffer.len().min(call.arguments[2] as u32 as usize) };
-    let caller = nix::unistd::Pid::from_raw(call.thread.cast_signed());
-    let length = process_vm_readv(caller, &mut [IoSliceMut::new(&mut buffer)], &[place]).ok()?;
-    let (family, rest) = buffer[..length].split_first_chunk()?;
+    let length = buffer.len().min(call.arguments[2] as u32 as usize);
+    let (family, rest) = super::read_memory(call, call.arguments[1], &mut buffer[..length])?.split_first_chunk()?;
     let (port, rest) = rest.split_first_chunk()?;
     let address = match u16::from_ne_bytes(*family).into() {
         libc::AF_INET => IpAddr::from(*rest.first_chunk::<4>()?),
@@ -97,7 +92,7 @@ mod tests {
     use std::sync::mpsc::channel;
     use std::time::Duration;
 
-    use super::super::{Supervisor, listen};
+    use super::super::{Duties, Supervisor, listen};
     use super::*;
 
     #[test]
@@ -108,7 +103,7 @@ mod tests {
         let ((hand_over, listener), (go, started), (tell, sources)) = (channel(), channel(), channel());
         let program = std::thread::spawn(move || {
             rustix::thread::set_no_new_privs(true).unwrap();
-            hand_over.send(listen(false, true).unwrap().0).unwrap();
+            hand_over.send(listen(Duties { tcp: true, ..Duties::default() }).unwrap().0).unwrap();
             started.recv().unwrap();
             assert_eq!(TcpStream::connect(asked_at).unwrap().peer_addr().unwrap(), asked_at);
             assert_eq!(Errno::from_io_error(&TcpStream::connect(refused_at).unwrap_err()), Some(Errno::ACCESS));
@@ -119,7 +114,7 @@ mod tests {
             [TcpStream::connect(moved_at), TcpStream::connect_timeout(&moved_at, limit), TcpStream::connect(mapped)]
                 .map(|stream| stream.unwrap())
         });
-        let supervisor = Supervisor::start(listener.recv().unwrap(), std::process::id(), None).unwrap();
+        let supervisor = Supervisor::start(listener.recv().unwrap(), std::process::id(), None, Vec::new()).unwrap();
         assert!(supervisor.capture(Arc::new(move |attempt| {
             let (tell, pid) = (tell.clone(), attempt.pid);
             match attempt.destination {

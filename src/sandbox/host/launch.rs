@@ -139,15 +139,23 @@ impl Sandbox {
         let ((openings, private_home), session) = (ordered?, session?);
         let mut in_order: Vec<_> = session.views().collect();
         in_order.sort_by_key(|session| &session.project().root);
-        let mut views = Vec::new();
+        let (mut views, mut native, mut mounts) = (Vec::new(), Vec::new(), Vec::new());
+        let may_mount = Kernel::can_capture();
         for session in in_order {
+            for dir in may_mount.then(|| session.native_dirs()).into_iter().flatten() {
+                mounts.push((dir.project.join(&dir.path).into(), dir.kept_at.clone().into()));
+                native.push(dir);
+            }
             let [fuse, view] = expect(&init)?;
             session.serve(fuse, backing::by_descriptor(&view))?;
             views.push(view);
         }
+        // If init has failed, its report says why.
+        let _ = init.send(&Order::Mount(mounts), &[]);
         let mut built = receive(&init)?.1.into_iter();
         let control = built.next().ok_or_else(|| Error::failure("the sandbox answered out of turn"))?;
-        let supervisor = built.next().map(|listener| Supervisor::start(listener, namespaces.0.id(), built.next()));
+        let supervisor =
+            built.next().map(|listener| Supervisor::start(listener, namespaces.0.id(), built.next(), native));
         let supervisor = supervisor.transpose()?.unwrap_or_default();
         let gateway = network.start(namespaces.0.id(), session.log(), &supervisor)?;
         let refusals = openings.commands.as_ref().map(|_| guard::record(refusals.into(), session.log().clone()));

@@ -48,13 +48,19 @@ pub(super) fn main(
         UnixListener::bind(format!(".{CONTROL_SOCKET}"))
     };
     let control = listen().context(|| "cannot create the control socket")?;
+    let Ok((Order::Mount(private_dirs), _)) = host.receive() else { return Ok(()) };
+    let duties = connect::Duties { unix: maker.is_some(), tcp: plan.capture, removal: !private_dirs.is_empty() };
     // Init keeps the listener open. Otherwise, in the moment after the host's death, the command could install one of
     // its own and let its calls through.
-    let listener = match (maker.is_some() || plan.capture).then(|| connect::listen(maker.is_some(), plan.capture)) {
+    let listener = match (duties != connect::Duties::default()).then(|| connect::listen(duties)) {
         // The host does without a hook if it has to.
         Some(Err(_)) if maker.is_none() => None,
         listener => listener.transpose().context(|| "cannot shut the host's abstract sockets")?,
     };
+    for (at, from) in private_dirs.iter().filter(|_| listener.is_some()) {
+        // If this fails, the view serves the directory.
+        let _ = root.mount_over_view(at.as_ref(), from.as_ref());
+    }
     let built = [Some(control.as_fd()), listener.as_ref().map(AsFd::as_fd), maker.as_ref().map(AsFd::as_fd)];
     host.send(&Report::Built, &Vec::from_iter(built.into_iter().flatten())).context(|| "cannot reach the host")?;
     drop((control, maker));

@@ -13,7 +13,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use super::overlay::overlay;
-use crate::backing::{Errno, Stat, Tree};
+use crate::backing::{Errno, Io, Stat, Tree};
 use crate::error::{Context, Error, Result};
 use crate::sandbox::entries::{locate, make, make_dirs, remove};
 use crate::sandbox::plan::{Mount, OWN_DIR, What};
@@ -125,6 +125,11 @@ impl Root {
         }
     }
 
+    /// Mounts the host's directory `from` on the directory `at`, which a view has.
+    pub fn mount_over_view(&self, at: &Path, from: &Path) -> io::Result<()> {
+        attach(bind(&host_file(from)?, true)?, self.top.dir(at.strip_prefix("/").unwrap_or(at))?)
+    }
+
     fn protect_proc(&self, proc: &Tree) -> io::Result<()> {
         for entry in PROC_READ_ONLY.iter().filter_map(|name| locate(proc, name).ok()) {
             attach(bind(&entry, false)?, entry)?;
@@ -170,9 +175,13 @@ fn write_new(parent: &Tree, name: &OsStr, content: &[u8]) -> io::Result<()> {
     File::from(rustix::fs::openat(parent, name, flags, Mode::from(0o644))?).write_all(content)
 }
 
+fn host_file(path: &Path) -> Io<OwnedFd> {
+    locate(&Tree::at(Path::new("/"))?, path.strip_prefix("/").unwrap_or(path))
+}
+
 /// Mounts the host's file or directory `source` at `name` in `parent`.
 fn share(source: &Path, writable: bool, parent: &Tree, name: &OsStr) -> io::Result<()> {
-    let source = locate(&Tree::at(Path::new("/"))?, source.strip_prefix("/").unwrap_or(source))?;
+    let source = host_file(source)?;
     let kind = Stat::of(&source)?.kind();
     // A device is always mounted read-only. It can still be written to, but its mode cannot be changed.
     let writable = writable && kind != FileType::CharacterDevice;
