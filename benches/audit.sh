@@ -1,12 +1,8 @@
 #!/usr/bin/env bash
 # Reads a log of a million events in three modes, and prints the best of five runs. Needs GNU time.
 # VEILFS=path measures that program and builds nothing.
-set -euo pipefail
-repo=$(realpath "$(dirname "$0")/..")
-if [[ -z ${VEILFS:-} ]]; then
-  cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-  VEILFS=${CARGO_TARGET_DIR:-$repo/target}/release/veilfs
-fi
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 log=$work/audit.jsonl

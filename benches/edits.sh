@@ -2,20 +2,13 @@
 # Shows how the cost of an edit grows with the secrets in a file, and with the size of a log that both sides append to.
 #
 # VEILFS names the program.
-set -euo pipefail
-export LC_ALL=C
-top=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 
 if [[ -z ${BENCH_INSIDE:-} ]]; then
-    if [[ -z ${VEILFS:-} ]]; then
-        cargo build --quiet --release --manifest-path "$top/Cargo.toml"
-        export VEILFS=${CARGO_TARGET_DIR:-$top/target}/release/veilfs
-    fi
-    as_root=()
-    ((EUID == 0)) || as_root=(--map-root-user)
     dir=$(mktemp -d)
     trap 'rm -rf "$dir"' EXIT
-    BENCH_INSIDE=$dir unshare "${as_root[@]}" --mount --pid --kill-child --mount-proc "$0"
+    BENCH_INSIDE=$dir apart "$0"
     exit
 fi
 

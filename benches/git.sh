@@ -1,19 +1,13 @@
 #!/usr/bin/env bash
 # Times git in the view against git in the project, on a clone of REPOSITORY. Give it one with thousands of commits.
 # VEILFS=path measures that program and builds nothing. HISTORY=N sets git.history.
-set -euo pipefail
-origin=$(realpath "${1:?usage: benches/git.sh REPOSITORY}")
-if [[ -z ${VEILFS:-} ]]; then
-  repo=$(realpath "$(dirname "$0")/..")
-  cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-  VEILFS=${CARGO_TARGET_DIR:-$repo/target}/release/veilfs
-fi
+origin=$(realpath "${1:?usage: benches/git.sh REPOSITORY}") || exit 2
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 if [[ -z ${VEILFS_BENCH_DIR:-} ]]; then
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
-  ((EUID == 0)) || as_root=--map-root-user
-  env -i PATH="$PATH" HOME="$work" VEILFS="$(realpath "$VEILFS")" VEILFS_BENCH_DIR="$work" HISTORY="${HISTORY:-}" \
-    timeout 1800 unshare ${as_root:+"$as_root"} --mount --pid --kill-child --mount-proc "$0" "$origin"
+  apart env -i PATH="$PATH" HOME="$work" VEILFS="$VEILFS" VEILFS_BENCH_DIR="$work" HISTORY="${HISTORY:-}" "$0" "$origin"
   exit
 fi
 

@@ -1,18 +1,14 @@
 #!/usr/bin/env bash
 # What the allow-lists add to a command and to a download, and how long `verify` takes. Best of five runs each.
 # Needs curl, git and python3, whose http.server is the loopback server. VEILFS=path measures that program.
-set -euo pipefail
-repo=$(realpath "$(dirname "$0")/..")
-if [[ -z ${VEILFS:-} ]]; then
-  cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-  VEILFS=${CARGO_TARGET_DIR:-$repo/target}/release/veilfs
-fi
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 
 # Starts again with a home, an environment, processes and a network of its own.
 if [[ -z ${WORK:-} || $$ != 1 ]]; then
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
-  env -i WORK="$work" HOME="$work/home" VEILFS="$(realpath "$VEILFS")" PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin \
+  env -i WORK="$work" HOME="$work/home" VEILFS="$VEILFS" PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin \
     unshare --map-root-user --mount --net --pid --kill-child --mount-proc bash "$0"
   exit
 fi

@@ -1,18 +1,12 @@
 #!/bin/bash
 # What `veilfs run` and `veilfs task` add to a command, on a small git project with a scratch home.
 # Usage: [VEILFS=path] [RUNS=40] benches/run.sh
-set -euo pipefail
-
-if [ -z "${VEILFS:-}" ]; then
-  cd "$(dirname "$0")/.."
-  cargo build --release --quiet
-  VEILFS=${CARGO_TARGET_DIR:-target}/release/veilfs
-fi
-veilfs=$(realpath "$VEILFS")
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 runs=${RUNS:-40}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-export HOME=$scratch/home PATH=/usr/local/bin:/usr/bin:/bin LC_ALL=C
+export HOME=$scratch/home PATH=/usr/local/bin:/usr/bin:/bin
 unset XDG_CONFIG_HOME XDG_STATE_HOME
 mkdir -p "$HOME" "$scratch/plain/src"
 
@@ -48,8 +42,8 @@ measure() {
 
 measure "true" /usr/bin/true
 measure "empty namespaces (unshare)" unshare --user --map-root-user --mount --pid --fork --ipc true
-measure "run, no repository" "$veilfs" run -q --project ../plain -- true
-measure "run, git repository" "$veilfs" run -q -- true
-measure "run, git repository, claude profile" "$veilfs" run -q --agent claude -- true
-measure "run, git repository, both allow-lists" "$veilfs" run -q --policy ../lists.toml -- true
-measure "task" "$veilfs" task --policy ../task.toml nothing </dev/null
+measure "run, no repository" "$VEILFS" run -q --project ../plain -- true
+measure "run, git repository" "$VEILFS" run -q -- true
+measure "run, git repository, claude profile" "$VEILFS" run -q --agent claude -- true
+measure "run, git repository, both allow-lists" "$VEILFS" run -q --policy ../lists.toml -- true
+measure "task" "$VEILFS" task --policy ../task.toml nothing </dev/null

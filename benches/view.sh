@@ -1,54 +1,60 @@
 #!/usr/bin/env bash
-# Times workloads in the real directory, through veilfs (default policy, masking and audit on) and through bindfs,
-# and through agentignore and airgap where they are installed. Prints each as a ratio to the real directory.
+# Times workloads in the real directory, under `veilfs run` and `veilfs mount` (masking and audit on), through bindfs and
+# under sandbox-runtime. Prints each as a ratio to the real directory.
 #
-#   benches/view.sh [PART...]      parts: tree node cargo files big start live (default: all)
+#   benches/view.sh [PART...]      parts: tree large node cargo python files big start live (default: all)
 #
-# VEILFS names the program, BENCH_DIR where the downloaded trees are kept, ROUNDS how often each workload runs.
+# VEILFS names the program, BENCH_DIR where the downloaded trees are kept, ROUNDS how often each workload runs, and
+# SIDES what is compared with the real directory.
 # shellcheck disable=SC2016 # Quoted scripts are expanded by whatever runs them.
-set -euo pipefail
-export LC_ALL=C
-top=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 
 if [[ -z ${BENCH_INSIDE:-} ]]; then
-    "$top/.ci/need.sh" bindfs=bindfs rg=ripgrep node=nodejs npm=npm fusermount3=fuse3
-    if [[ -z ${VEILFS:-} ]]; then
-        cargo build --quiet --release --manifest-path "$top/Cargo.toml"
-        export VEILFS=${CARGO_TARGET_DIR:-$top/target}/release/veilfs
-    fi
-    as_root=()
-    ((EUID == 0)) || as_root=(--map-root-user)
-    BENCH_INSIDE=1 exec unshare "${as_root[@]}" --mount --pid --kill-child --mount-proc "$0" "$@"
+    "$repo/.ci/need.sh" bindfs=bindfs rg=ripgrep node=nodejs npm=npm fusermount3=fuse3 bwrap=bubblewrap socat=socat \
+        /usr/share/doc/python3-venv=python3-venv
+    BENCH_INSIDE=1 apart "$0" "$@"
+    exit
 fi
 
-dir=${BENCH_DIR:-$top/target/bench}
+dir=${BENCH_DIR:-$repo/target/bench}
 rounds=${ROUNDS:-7}
-mkdir -p "$dir"/{veilfs,bindfs,agentignore}
-export XDG_STATE_HOME=$dir/state XDG_CONFIG_HOME=$dir/config npm_config_cache=$dir/npm-cache npm_config_update_notifier=false
+read -ra sides <<<"native ${SIDES:-run mount bindfs srt}"
+# What the workloads need besides their project. Both sandboxes may write here.
+tools=$dir/tools
+rm -rf "$dir/state"
+mkdir -p "$dir"/{mount,bindfs,config/veilfs} "$tools"
+export XDG_CONFIG_HOME=$dir/config npm_config_cache=$tools/npm-cache npm_config_update_notifier=false
 unset CARGO_TARGET_DIR
-rm -rf "$XDG_STATE_HOME"
-sides=(native veilfs bindfs)
-for peer in agentignore airgap; do
-    if command -v $peer >/dev/null; then sides+=("$peer"); fi
-done
+pnpm="$tools/node_modules/.bin/pnpm install --silent --ignore-scripts --store-dir $tools/pnpm-store --cache-dir $tools/pnpm-cache"
+printf '[paths]\nprivate = ["/scratch/"]\n[sandbox]\nwrite = ["%s"]\n' "$tools" >"$dir/config/veilfs/config.toml"
+printf '{"network": {"allowedDomains": [], "deniedDomains": []},
+  "filesystem": {"denyRead": [".env"], "allowWrite": [".", "%s"], "denyWrite": []}}' "$tools" >"$dir/srt.json"
 
 prepare() {
     [[ -e $dir/prepared ]] && return
     echo "downloading the trees into $dir" >&2
-    rm -rf "$dir"/{app,tree,crate,files}
-    mkdir -p "$dir"/{app,crate/src,files}
+    rm -rf "$dir"/{app,app-pnpm,tree,large,repository,crate,python,files}
+    mkdir -p "$dir"/{app,app-pnpm,tree,large,repository,crate/src,python,files/scratch}
+    npm install --silent --prefix "$tools" @anthropic-ai/sandbox-runtime pnpm@9
     (cd "$dir/app" && echo '{}' >package.json &&
         npm install --silent --ignore-scripts typescript@5.6.3 eslint@8.57.1 webpack@5.95.0 lodash@4.17.21 rxjs@7.8.1 &&
         npm ci --silent --ignore-scripts) # Fills the cache with what an offline run asks for.
+    (cd "$dir/app-pnpm" && cp ../app/package.json . && $pnpm)
     # Out of node_modules, so that every rule applies to it, as to a project's own source.
-    (mkdir "$dir/tree" && cd "$dir/tree" && echo '{}' >package.json &&
+    (cd "$dir/tree" && echo '{}' >package.json &&
         npm install --silent --ignore-scripts date-fns@3.6.0 core-js@3.38.1 rxjs@7.8.1 lodash@4.17.21 eslint@8.57.1 \
             webpack@5.95.0 jest@29.7.0 fp-ts@2.16.9 ramda@0.30.1 && mv node_modules source)
-    (cd "$dir/tree" && find source -type f | sort | awk 'NR <= 5000' | tar cf "$dir/5000.tar" -T -)
+    (cd "$dir/tree" && find source -type f | sort | awk 'NR <= 5000' | tar cf "$tools/5000.tar" -T -)
+    for copy in {1..8}; do cp -r "$dir/app/node_modules/typescript/lib" "$dir/large/$copy"; done
+    (cd "$dir/repository" && tar xf "$tools/5000.tar" --no-same-owner && git init -q && git add -f . &&
+        git -c user.name=bench -c user.email=bench@example.com commit -qm start)
     printf '[package]\nname = "sample"\nversion = "0.1.0"\nedition = "2021"\n[dependencies]\nregex = "1"\n[workspace]\n' >"$dir/crate/Cargo.toml"
     echo 'fn main() { println!("{}", regex::Regex::new("a+").unwrap().is_match("aa")); }' >"$dir/crate/src/main.rs"
-    (cd "$dir/crate" && cargo fetch --quiet)
-    for project in app tree crate files; do
+    (cd "$dir/crate" && cargo build --quiet)
+    (cd "$dir/python" && /usr/bin/python3 -m venv .venv && .venv/bin/pip -q install pytest==8.3.3 &&
+        .venv/bin/pip -q download --no-deps --no-binary click click==8.1.7 && tar xf click-*.tar.gz --strip-components=1 --no-same-owner)
+    for project in app app-pnpm tree large repository crate python files; do
         printf 'API_KEY=%s\n' "$(head -c 24 /dev/urandom | base64)" >"$dir/$project/.env"
     done
     touch "$dir/prepared"
@@ -56,96 +62,108 @@ prepare() {
 
 mount_side() {
     case $1 in
-    veilfs) "$VEILFS" mount --background "$project" "$dir/veilfs" >/dev/null ;;
+    mount) XDG_STATE_HOME=$dir/state/mount "$VEILFS" mount --background "$project" "$dir/mount" >/dev/null 2>&1 ;;
     bindfs) bindfs --no-allow-other "$project" "$dir/bindfs" ;;
-    agentignore)
-        agentignore mount "$project" "$dir/agentignore" >/dev/null 2>&1 &
-        until mountpoint -q "$dir/agentignore"; do sleep 0.01; done
-        ;;
     esac
 }
 
 unmount_side() {
     case $1 in
-    veilfs) "$VEILFS" unmount "$dir/veilfs" 2>/dev/null ;;
-    bindfs | agentignore) umount "$dir/$1" ;;
+    mount) XDG_STATE_HOME=$dir/state/mount "$VEILFS" unmount "$dir/mount" 2>/dev/null ;;
+    bindfs) umount "$dir/bindfs" ;;
     esac
 }
 
-# Runs $script on one side after $before, and prints its microseconds.
+# Runs $script on one side after $before, in a view or sandbox of its own, and prints its microseconds. Starting and
+# ending that view are not counted. With $warm, one run that is not timed comes first.
 timed() {
-    local at=$dir/$1 wrapper=()
-    [[ $1 == native || $1 == airgap ]] && at=$project
-    # airgap mounts for one command only, so its caches are warmed by a first run.
-    [[ $1 == airgap ]] && wrapper=(airgap --allow-unknown-program)
+    local at=$project wrapper=(bash -ec)
+    case $1 in
+    mount | bindfs) at=$dir/$1 ;;
+    run) wrapper=(env XDG_STATE_HOME="$dir/state/run" "$VEILFS" run --quiet -- bash -ec) ;;
+    srt) wrapper=("$tools/node_modules/.bin/srt" --settings "$dir/srt.json" -c) ;;
+    esac
     local once="${before:-:}; began=\$EPOCHREALTIME; { $script; } >/dev/null; echo \$((\${EPOCHREALTIME/./} - \${began/./}))"
-    [[ $1 == airgap && -z ${fresh:-} ]] && once="{ $once; } >/dev/null; $once"
-    (cd "$at" && SIDE=$1 "${wrapper[@]}" bash -ec "$once" </dev/null 2>/dev/null) || echo failed
+    [[ -z ${warm:-} ]] || once="{ $once; } >/dev/null; sleep 0.3; $once"
+    sync -f "$dir"
+    mount_side "$1"
+    (cd "$at" && "${wrapper[@]}" "set -e; export LC_ALL=C; $once" </dev/null 2>>"$dir/errors.log") || echo failed
+    unmount_side "$1"
 }
 
 median() { sort -n | awk '/failed/ { bad = 1 } { all[NR] = $1 } END { print bad ? 0 : all[int((NR + 1) / 2)] }'; }
 
-# row NAME SCRIPT. The sides take turns in each round. With $fresh, each run has a new mount; otherwise one run warms it.
+# row NAME SCRIPT. The sides take turns in each round.
 row() {
-    local script=$2 side round
+    local script=$2 side round native
     local -A times=()
-    for side in "${sides[@]}"; do
-        [[ -n ${fresh:-} ]] || { mount_side "$side" && timed "$side" >/dev/null; }
-    done
     for ((round = 0; round < rounds; round++)); do
-        for side in "${sides[@]}"; do
-            # Lets the other sides finish with what the last run changed.
-            [[ -z ${pause:-} ]] || { sync -f "$dir" && sleep "$pause"; }
-            [[ -z ${fresh:-} ]] || mount_side "$side"
-            times[$side]+="$(timed "$side")"$'\n'
-            [[ -z ${fresh:-} ]] || unmount_side "$side"
-        done
+        for side in "${sides[@]}"; do times[$side]+="$(timed "$side")"$'\n'; done
     done
-    local native
     native=$(printf %s "${times[native]}" | median)
-    printf '%-34s %8.0f ms' "$1" "${native}e-3"
+    printf '%-38s %8.0f ms' "$1" "${native}e-3"
     for side in "${sides[@]:1}"; do
-        printf %s "${times[$side]}" | median | awk -v native="$native" '{ printf " %11s", $1 ? sprintf("%.2f", $1 / native) : "failed" }'
-        [[ -n ${fresh:-} ]] || unmount_side "$side"
+        printf %s "${times[$side]}" | median | awk -v native="$native" '{ printf " %8s", $1 && native ? sprintf("%.2f", $1 / native) : "failed" }'
     done
     echo
 }
 
 daemon() { pgrep -o -f '^veilfs mount'; }
 resident() { awk '/^RssAnon/ { printf "%.1f", $2 / 1024 }' "/proc/$(daemon)/status"; }
+search='rg -uuu -c needle_in_a_haystack . || (($? == 1))'
 
 part_tree() {
     project=$dir/tree
-    row "find, warm" 'find .'
-    row "stat of every file, warm" 'find . -printf "%s"'
-    row "rg, warm" 'rg -uuu -c needle_in_a_haystack . || true'
-    fresh=1 row "rg, first after mounting" 'rg -uuu -c needle_in_a_haystack . || true'
+    warm=1 row "find, warm" 'find .'
+    warm=1 row "stat of every file, warm" 'find . -printf "%s"'
+    warm=1 row "rg, warm" "$search"
+    row "rg, first, at once" "$search"
+    before='sleep 2' row "rg, first, after 2 idle seconds" "$search"
+    project=$dir/repository
+    warm=1 row "git status, warm, 10 times" 'for _ in {1..10}; do git status; done'
+}
+
+part_large() {
+    project=$dir/large
+    row "rg, large files, first, at once" "$search"
+    before='sleep 2' row "rg, large files, after 2 idle seconds" "$search"
 }
 
 part_node() {
     project=$dir/app
-    row "node loading packages, warm" "node -e \"for (const name of ['typescript', 'eslint', 'webpack', 'lodash', 'rxjs']) require(name)\""
-    fresh=1 pause=0.1 row "npm ci, offline" 'npm ci --offline --silent --ignore-scripts --no-audit --no-fund'
+    warm=1 row "node loading packages, warm" "node -e \"for (const name of ['typescript', 'eslint', 'webpack', 'lodash', 'rxjs']) require(name)\""
+    row "npm ci, offline" "npm ci --offline --cache $tools/npm-cache --silent --ignore-scripts --no-audit --no-fund"
+    project=$dir/app-pnpm
+    before='rm -rf node_modules' row "pnpm install, offline" "$pnpm --offline --frozen-lockfile"
 }
 
 part_cargo() {
     project=$dir/crate
-    before='echo >>src/main.rs' pause=0.3 row "cargo build, incremental" 'cargo build --quiet --offline --target-dir target/$SIDE'
+    before='rm -rf target/*' row "cargo build, clean" 'cargo build --quiet --offline'
+    warm=1 before='echo >>src/main.rs' row "cargo build, incremental" 'cargo build --quiet --offline'
+}
+
+part_python() {
+    project=$dir/python
+    warm=1 row "pytest, warm" 'PYTHONPATH=src .venv/bin/python -m pytest -q tests'
 }
 
 part_files() {
     project=$dir/files
-    fresh=1 pause=0.1 before='rm -rf source' row "tar -x of 5,000 files" "tar xf $dir/5000.tar --no-same-owner"
-    rm -rf "$project/source"
-    fresh=1 pause=0.1 before="tar xf $dir/5000.tar --no-same-owner" row "rm -rf of them" 'rm -rf source'
+    local place unpack="tar xf $tools/5000.tar --no-same-owner -C"
+    for place in . scratch; do
+        local where=${place/scratch/, private directory}
+        before="rm -rf $place/source" row "tar -x of 5,000 files${where#.}" "$unpack $place"
+        before="rm -rf $place/source; $unpack $place" row "rm -rf of them${where#.}" "rm -rf $place/source"
+    done
 }
 
 part_big() {
     project=$dir/files
-    (set +o pipefail; while cat "$dir/5000.tar"; do :; done 2>/dev/null | head -c 512M >"$project/big")
-    row "512 MiB read, warm" 'dd if=big of=/dev/null bs=1M'
+    (set +o pipefail; while cat "$tools/5000.tar"; do :; done 2>/dev/null | head -c 512M >"$project/big")
+    warm=1 row "512 MiB read, warm" 'dd if=big of=/dev/null bs=1M'
     rm "$project/big"
-    fresh=1 pause=0.1 before='rm -f written' row "512 MiB write" 'dd if=/dev/zero of=written bs=1M count=512'
+    before='rm -f written' row "512 MiB write" 'dd if=/dev/zero of=written bs=1M count=512'
     rm -f "$project/written"
 }
 
@@ -164,28 +182,28 @@ part_start() {
         local ready=
         for _ in 1 2 3 4 5; do
             began=$EPOCHREALTIME
-            mount_side veilfs
+            mount_side mount
             ready+="$((${EPOCHREALTIME/./} - ${began/./}))"$'\n'
-            unmount_side veilfs
+            unmount_side mount
         done
-        (ulimit -n 1024 && mount_side veilfs)
-        find "$dir/veilfs" -printf '%s' >/dev/null
+        (ulimit -n 1024 && mount_side mount)
+        find "$dir/mount" -printf '%s' >/dev/null
         local listed ticks
         listed=$(resident)
-        rg -uuu -c needle "$dir/veilfs" || true
+        rg -uuu -c needle "$dir/mount" || true
         sleep 2
         ticks=$(awk '{ print $14 + $15 }' "/proc/$(daemon)/stat")
         sleep 2
         printf '%6d files: ready in %.0f ms; %s MiB with all listed, %s MiB with all read; %d ticks of CPU in 2 idle seconds\n' \
             "$count" "$(printf %s "$ready" | median)e-3" "$listed" "$(resident)" $(($(awk '{ print $14 + $15 }' "/proc/$(daemon)/stat") - ticks))
-        unmount_side veilfs
+        unmount_side mount
     done
 }
 
 part_live() {
     project=$dir/files
     echo >"$project/edited"
-    mount_side veilfs
+    mount_side mount
     # Polls with stat, which the kernel answers from its cache until the daemon drops that.
     node -e '
         const fs = require("fs"), [real, view] = process.argv.slice(1), waits = [];
@@ -199,27 +217,27 @@ part_live() {
         }
         waits.sort((a, b) => a - b);
         console.log(`an outside edit shows in ${waits[500].toFixed(1)} ms at the median, ${waits[990].toFixed(1)} ms at p99`);
-    ' "$project/edited" "$dir/veilfs/edited"
+    ' "$project/edited" "$dir/mount/edited"
 
     (set +o pipefail; yes 'GET /index.html 200 an ordinary line of a log' | head -c 1G >"$project/grows.log")
     local began=$EPOCHREALTIME first
     sleep 0.1
-    tail -n 1 "$dir/veilfs/grows.log" >/dev/null
+    tail -n 1 "$dir/mount/grows.log" >/dev/null
     first=$((${EPOCHREALTIME/./} - ${began/./} - 100000))
     began=$EPOCHREALTIME
     for _ in {1..100}; do
         echo more >>"$project/grows.log"
-        tail -n 1 "$dir/veilfs/grows.log" >/dev/null
+        tail -n 1 "$dir/mount/grows.log" >/dev/null
     done
     printf 'the end of a growing 1 GiB log: %.0f ms at first, then %.1f ms\n' "${first}e-3" "$((${EPOCHREALTIME/./} - ${began/./}))e-5"
-    unmount_side veilfs
+    unmount_side mount
     rm "$project/grows.log" "$project/edited"
 }
 
 prepare
 echo "$(find "$dir/tree" -type f | wc -l) files, $(du -sm --apparent-size "$dir/tree" | cut -f1) MiB; $(nproc) cores; median of $rounds"
-printf '%-34s %11s' workload native
-printf ' %11s' "${sides[@]:1}"
+printf '%-38s %11s' workload native
+printf ' %8s' "${sides[@]:1}"
 echo
-(($#)) || set -- tree node cargo files big start live
+(($#)) || set -- tree large node cargo python files big start live
 for part; do "part_$part"; done

@@ -5,23 +5,18 @@
 #   benches/detect/syntax.sh DIR…
 #
 # Needs jq, node, python3, ruby, rustfmt and xmllint. VEILFS=path checks that program and builds nothing.
-set -euo pipefail
 (($#)) || { echo 'usage: benches/detect/syntax.sh DIR…' >&2 && exit 2; }
 for program in jq node python3 ruby rustfmt xmllint; do
   command -v "$program" >/dev/null || { echo "install $program first" >&2 && exit 2; }
 done
-if [[ -z ${VEILFS:-} ]]; then
-  repo=$(realpath "$(dirname "$0")/../..")
-  cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-  VEILFS=${CARGO_TARGET_DIR:-$repo/target}/release/veilfs
-fi
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/../common.sh"
+export LC_ALL=C.UTF-8
 if [[ -z ${VEILFS_BENCH_DIR:-} ]]; then
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
-  ((EUID == 0)) || as_root=--map-root-user
-  env -i PATH="$PATH" HOME="$work" RUSTUP_HOME="${RUSTUP_HOME:-$HOME/.rustup}" LANG=C.UTF-8 \
-    VEILFS="$(realpath "$VEILFS")" VEILFS_BENCH_DIR="$work" \
-    timeout 3600 unshare ${as_root:+"$as_root"} --mount --pid --kill-child --mount-proc "$0" "$@"
+  apart env -i PATH="$PATH" HOME="$work" RUSTUP_HOME="${RUSTUP_HOME:-$HOME/.rustup}" VEILFS="$VEILFS" \
+    VEILFS_BENCH_DIR="$work" "$0" "$@"
   exit
 fi
 
