@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# Compares each project's test results in its real directory with those after `veilfs init --all` and `veilfs run`, and
-# checks that planted secrets stay unreadable.
+# Compares each project's test results in its real directory with those after `veilfs init` and `veilfs run`, and checks
+# that planted secrets stay unreadable.
 #
-#   benches/first-day.sh DIR [NAME|URL]...
+#   benches/first-day.sh DIR [NAME|URL|MIRROR]...
 #
-# DIR holds a throw-away checkout NAME of each project, with its dependencies installed, and a script NAME.sh beside it.
-# That script runs the tests in the checkout, and prints their result without timings, such as "349 passed". Its standard
-# error goes to DIR/logs. A URL is cloned into DIR first. With no NAME, every project that has a script is measured.
+# DIR holds a throw-away checkout NAME of each project, and a script NAME.sh beside it. That script runs the tests in the
+# checkout, and prints their result without timings, such as "349 passed". Its standard error goes to DIR/logs. A URL, or
+# the path of a local mirror, is cloned into DIR first, and NAME.install is then run in the new checkout if it exists.
+# With no NAME, every project that has a script is measured.
 #
-# The checkouts are changed: they get planted secrets and a new veilfs.toml. VEILFS_PROGRAM names the program to measure.
-# With FIRST_DAY_PLAIN=1 the tests also run under `veilfs run` with no set-up.
+# The checkouts are changed: they get planted secrets and a new veilfs.toml. Each question of `init` is answered with
+# Enter, or with FIRST_DAY_ALL=1 by --all. With FIRST_DAY_PLAIN=1 the tests also run under `veilfs run` with no set-up.
+# VEILFS_PROGRAM names the program to measure.
 set -euo pipefail
 
-[[ $# -ge 1 ]] || { sed -n '2,12s/^# \?//p' "$0" >&2; exit 2; }
+[[ $# -ge 1 ]] || { sed -n '2,14s/^# \?//p' "$0" >&2; exit 2; }
 [[ $EUID -ne 0 ]] || { echo "run this as an ordinary user" >&2; exit 2; }
 veilfs=$(realpath "$(command -v "${VEILFS_PROGRAM:-veilfs}")")
 dir=$(realpath "$1")
@@ -56,15 +58,14 @@ measure() {
     cd "$dir/$name"
     rm -f veilfs.toml
     plant
+    trap 'git reset -q HEAD~; rm -r planted' EXIT
     native=$(result native bash -c)
     [[ -z ${FIRST_DAY_PLAIN:-} ]] || plain=$(XDG_STATE_HOME=$scratch/plain result plain "${in_view[@]}")
-    "$veilfs" init --all >"$dir/logs/$name.init.log" 2>&1
+    script -qec "${veilfs@Q} init ${FIRST_DAY_ALL:+--all}" /dev/null <<<$'\n\n\n\n\n' >"$dir/logs/$name.init.log"
     view=$(result view "${in_view[@]}")
     leaks=$(readable "${in_view[@]}")
     echo "| $name | $(git rev-parse --short HEAD~) | $native | $plain | $view | $leaks of $(readable bash -c) |"
     [[ -n $native && $native == "$view" && $leaks == 0 ]] || touch "$scratch/failed"
-    git reset -q HEAD~
-    rm -r planted
 }
 
 names=("$@")
@@ -72,9 +73,12 @@ names=("$@")
 echo '| Project | Commit | Native | No set-up | After init | Planted secrets read |'
 echo '|---|---|---|---|---|---|'
 for name in "${names[@]}"; do
-    if [[ $name == *://* ]]; then
-        url=$name name=$(basename "$name" .git)
-        [[ -d $dir/$name ]] || git clone -q "$url" "$dir/$name"
+    if [[ $name == */* ]]; then
+        source=$name name=$(basename "$name" .git)
+        if [[ ! -d $dir/$name ]]; then
+            git clone -q --no-hardlinks "$source" "$dir/$name"
+            [[ ! -f $dir/$name.install ]] || (cd "$dir/$name" && bash -e "../$name.install" >"../logs/$name.install.log")
+        fi
     fi
     [[ -f $dir/$name.sh ]] || { echo "install what $dir/$name needs, and write $dir/$name.sh" >&2; exit 2; }
     (measure)
