@@ -154,8 +154,6 @@ pub(crate) struct Paths {
     lists: Vec<(Kind, List)>,
     /// The floor's rules alone. Whatever they cover is covered, whichever later rule shows it.
     floor: Option<Box<Paths>>,
-    /// Files that are scanned although `unscanned` matches them.
-    scanned: Vec<PathBuf>,
     /// The files that a task is given.
     pub(super) unmasked: BTreeSet<PathBuf>,
     /// The files for which the baseline has values.
@@ -202,11 +200,6 @@ impl Paths {
         self.push(Kind::ReadOnly, vec![Rule { pattern: literal(path), source: "a policy file".into() }], Path::new(""))
     }
 
-    /// Shows `path` whatever the rules so far say of it, unless they are the floor's.
-    pub fn show(&mut self, path: &Path, source: &str) -> Result<()> {
-        self.push(Kind::Show, vec![Rule { pattern: literal(path), source: source.into() }], Path::new(""))
-    }
-
     /// Shows `files` read-only and as they are. Of a hidden directory on the way to one, nothing else is shown.
     pub fn unmask(&mut self, files: &BTreeSet<PathBuf>) -> Result<()> {
         let is_hidden = |dir: &&Path| *dir != Path::new("") && self.verdict(dir, true).cover == Cover::Hidden;
@@ -216,13 +209,8 @@ impl Paths {
         for (kind, pattern) in dirs.chain(files.iter().flat_map(|file| kinds.map(|kind| (kind, literal(file))))) {
             self.push(kind, vec![Rule { pattern, source: "the task's files".into() }], Path::new(""))?;
         }
-        self.scanned.retain(|file| !files.contains(file));
         self.unmasked.clone_from(files);
         Ok(())
-    }
-
-    pub fn keep_scanned(&mut self, files: Vec<PathBuf>) {
-        self.scanned = files;
     }
 
     pub(super) fn set_floor(&mut self, floor: Self) {
@@ -300,7 +288,6 @@ impl Paths {
     /// The verdict for `path`, relative to the project. A rule for a directory covers everything below it.
     pub fn verdict(&self, path: &Path, is_dir: bool) -> Verdict {
         let mut verdict = self.judge(&self.matches(path, is_dir), is_dir);
-        verdict.unscanned.take_if(|_| self.scanned.iter().any(|file| file == path));
         if verdict.cover != Cover::Visible
             && !is_dir
             && self.baseline.contains_key(path)
