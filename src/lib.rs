@@ -23,6 +23,7 @@ mod mount;
 mod net;
 mod policy;
 mod programs;
+mod progress;
 mod project;
 mod pump;
 mod review;

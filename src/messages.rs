@@ -29,7 +29,10 @@ impl Write for Stderr {
             }
             kept.are_held
         });
-        if are_held { Ok(message.len()) } else { io::stderr().write_all(message).map(|()| message.len()) }
+        if !are_held {
+            crate::progress::aside(|| io::stderr().write_all(message))?;
+        }
+        Ok(message.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

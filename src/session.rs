@@ -17,6 +17,7 @@ use crate::mask::Masker;
 use crate::policy::Policy;
 use crate::policy::git::Mode;
 use crate::policy::paths::Cover;
+use crate::progress::Progress;
 use crate::project::Project;
 use crate::role::Role;
 use crate::secret::Secret;
@@ -112,6 +113,7 @@ impl Session {
     /// Starts a session that also has a view of each `further` directory.
     pub fn start_with(project: &Project, further: &[Project], options: Options) -> Result<Self> {
         raise_descriptor_limit()?;
+        let _progress = Progress::of("looking for protected files, and reading git's history");
         let own = Surveyed::of(project, &options)?;
         let further = further.iter().map(|project| Surveyed::of(project, &options)).collect::<Result<Vec<_>>>()?;
         // The views learn each other's known values before any of them copies git's history.
@@ -223,6 +225,7 @@ impl Session {
             ("watch", View::keep_watching as fn(&View)),
             ("own-secrets", View::keep_recording),
             ("placeholders", View::keep_searching),
+            ("scan-ahead", View::scan_ahead),
         ] {
             let view = self.view.clone();
             std::thread::Builder::new()
@@ -303,6 +306,7 @@ impl Session {
 
     /// Lands the last commits and writes out what is pending. The view may still be mounted.
     pub fn finish(&self) -> Outcome {
+        let _progress = Progress::of("finishing the work on git and on the files that were written");
         for further in &self.further {
             further.finish_view(&format!("veilfs review --project {}", shown(&further.project.root)));
         }

@@ -47,7 +47,8 @@ pub(crate) fn of_attempts(attempts: &[Attempt], policy: &Policy, run: &str) -> V
     // A change that could not land awaits review, and is named there.
     let mut refused: Vec<Attempt> = Vec::new();
     for attempt in with(&[Action::Refused]).filter(|attempt| attempt.op != "land") {
-        match refused.iter_mut().find(|first| (&first.path, &first.rule) == (&attempt.path, &attempt.rule)) {
+        let is_same = |first: &&mut Attempt| (&first.path, &first.rule) == (&attempt.path, &attempt.rule);
+        match refused.iter_mut().find(is_same).filter(|_| attempt.op != "exec") {
             Some(first) => first.count += attempt.count,
             None => refused.push(attempt.clone()),
         }

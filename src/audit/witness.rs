@@ -12,10 +12,11 @@ use crate::project::Project;
 /// This many different attempts are remembered for each action. The audit log has the rest.
 const MAX_REMEMBERED: usize = 1000;
 
-/// The first of the attempts with one action, operation, path and rule. Its `count` is that of them all.
+/// The first of the attempts with one action, operation, path and rule, and for a command also with one line of
+/// arguments. Its `count` is that of them all.
 pub(crate) type Attempt = Record<'static>;
 
-type Attempts = BTreeMap<[String; 3], Attempt>;
+type Attempts = BTreeMap<[String; 4], Attempt>;
 
 pub(crate) struct Witness {
     attempts: Mutex<BTreeMap<Action, Attempts>>,
@@ -43,8 +44,9 @@ impl Listener for Witness {
     fn hear(&self, attempt: &Record) {
         self.alerts.offer(attempt);
         let mut all = self.attempts.lock();
-        let (alike, key) = (all.entry(attempt.action).or_default(), [&attempt.op, &attempt.path, &attempt.rule]);
-        let key = key.map(|field| field.to_string());
+        let line = if attempt.op == "exec" { &attempt.command } else { "" };
+        let key = [&attempt.op, &attempt.path, &attempt.rule, line].map(String::from);
+        let alike = all.entry(attempt.action).or_default();
         if let Some(first) = alike.get_mut(&key) {
             first.count += attempt.count;
         } else if alike.len() < MAX_REMEMBERED {

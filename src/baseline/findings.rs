@@ -15,6 +15,7 @@ use crate::explain::report::shown_path;
 use crate::git::Committed;
 use crate::mask;
 use crate::policy::paths::{Cover, Paths};
+use crate::progress::Progress;
 use crate::project::Project;
 use crate::secret::Secret;
 use crate::store::Store;
@@ -145,6 +146,7 @@ fn is_committed(committed: &[u8], draft: &Draft) -> bool {
 
 /// The findings in the project's committed files, sorted by path.
 pub(crate) fn collect(project: &Project) -> Result<Vec<Finding>> {
+    let _progress = Progress::of("looking for secrets in committed files");
     let Some(git) = Committed::of(project)? else { return Ok(Vec::new()) };
     let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
     let mut trial = project.clone();

@@ -36,6 +36,7 @@ pub(crate) struct Builds {
     pub private_at: PathBuf,
     pub sources: Sources,
     pub literals: Literals,
+    pub tracked: Arc<Tracked>,
 }
 
 impl Builds {
@@ -49,8 +50,9 @@ impl Builds {
             private: PrivateDirs::new(project, tracked.clone(), (!read_only).then(private_tree).transpose()?)?,
             private_tree: private_tree()?,
             private_at,
-            sources: Sources::open(project, tracked)?,
+            sources: Sources::open(project, tracked.clone())?,
             literals: Literals::open(project, read_only)?,
+            tracked,
         })
     }
 

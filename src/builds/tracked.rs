@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::programs::TrustedPath;
 use crate::project::Project;
 
-pub(super) struct Tracked {
+pub(crate) struct Tracked {
     project: Project,
     /// The hashes of the tracked files' paths and of the directories above them.
     hashes: OnceLock<FxHashSet<u64>>,

@@ -102,6 +102,10 @@ pub fn main() -> ExitCode {
     crate::sys::process::use_built_in_name_services();
     let cli = Cli::parse();
     report::install();
+    // A task's runner may write to the agent's own terminal.
+    if !matches!(cli, Cli::SandboxStage { .. }) {
+        crate::progress::allow();
+    }
     let result = match cli {
         Cli::Mount(args) => mount::main(args),
         Cli::Unmount(args) => unmount::main(args),

@@ -11,6 +11,7 @@ use super::shared::{PolicyFlag, ProjectFlag, not_a_view, open_project, outside_o
 use crate::error::{Context, Error, Result};
 use crate::git;
 use crate::mask::Masker;
+use crate::progress::Progress;
 use crate::project::Project;
 use crate::review::{self, Decision, Item};
 use crate::role::Role;
@@ -50,9 +51,11 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     outside_only("review")?;
     not_a_view(&args.project.project)?;
     let project = open_project(&args.project.project, &args.policy, None)?;
+    let progress = Progress::of("looking for what awaits review");
     let masker = Arc::new(Masker::open(&project, true, Role::Agent)?);
     masker.survey(Path::new(""), &|_, _, _| {});
     let (items, kept) = (review::pending(&project, &masker)?, review::kept(&project, &masker)?);
+    drop(progress);
     let flags = [
         (Decision::Accept, &args.accept),
         (Decision::Discard, &args.discard),

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use crate::error::Result;
 use crate::fuse::mountpoint::{self, Health};
 use crate::mount::messages_file;
+use crate::progress::Progress;
 use crate::state;
 
 #[derive(clap::Args)]
@@ -36,6 +37,7 @@ fn wait_for_daemon(messages: &Path) {
     let Ok(file) = std::fs::File::open(messages) else { return };
     // The view may live on in another mount namespace, such as a container's.
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
+    let progress = Progress::of("waiting for the view to finish its work");
     while file.try_lock().is_err() {
         if std::time::Instant::now() > deadline {
             return tracing::warn!(
@@ -44,5 +46,6 @@ fn wait_for_daemon(messages: &Path) {
         }
         std::thread::sleep(std::time::Duration::from_millis(2));
     }
+    drop(progress);
     let _ = std::io::stderr().write_all(&std::fs::read(messages).unwrap_or_default());
 }

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use super::shared::{LogFlag, PolicyFlag, not_a_view, open_project, outside_only, print};
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::text::shown;
 use crate::verify::{self, Setup};
 use crate::{fuse, state};
@@ -41,11 +42,13 @@ pub(super) fn main(args: Args) -> Result<ExitCode> {
     not_a_view(&dir)?;
     let project = open_project(&dir, &args.policy, Some(&args.log))?;
     let setup = Setup::new(project, args.policy.policy.as_deref(), args.log.audit_log.is_some())?;
+    let progress = args.command.is_empty().then(|| Progress::of("trying to reach the secrets"));
     let report = match view {
         Some(view) => verify::check_mount(&setup, &view)?,
         None if args.command.is_empty() => verify::check_sandbox(&setup)?,
         None => verify::check_agent(&setup, args.agent.as_deref(), &args.command)?,
     };
+    drop(progress);
     if args.json { print(serde_json::json!(report)) } else { print(&report) }?;
     Ok(if report.has_leak() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -90,8 +90,10 @@ impl Replays {
             let _running = running;
             let Ok(root) = Root::find(root) else { return };
             let mut dirs = std::collections::VecDeque::from([PathBuf::new()]);
+            // These come last, because a listing there waits for the first shadow.
+            let mut repositories = Vec::new();
             let mut seen = 0;
-            while let Some(dir) = dirs.pop_front().filter(|_| seen < WARM_ENTRIES) {
+            while let Some(dir) = dirs.pop_front().or_else(|| repositories.pop()).filter(|_| seen < WARM_ENTRIES) {
                 // Opened anew each time, so that the mount is never busy for long.
                 let Ok(view) = root.open(&this) else { return };
                 let entries = view.open_dir(&dir).and_then(fs::Dir::new).into_iter().flatten().map_while(Result::ok);
@@ -102,7 +104,7 @@ impl Replays {
                     seen += 1;
                     let name = OsStr::from_bytes(entry.file_name().to_bytes());
                     if entry.file_type() == FileType::Directory && name != "." && name != ".." {
-                        dirs.push_back(dir.join(name));
+                        if name == ".git" { repositories.push(dir.join(name)) } else { dirs.push_back(dir.join(name)) }
                     }
                 }
             }

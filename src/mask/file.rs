@@ -144,6 +144,11 @@ impl FileMask {
         }
     }
 
+    /// Frees the memory that is kept for the case that the file grows. It would then be scanned whole.
+    pub fn drop_scanners(&mut self) {
+        self.resume = None;
+    }
+
     /// Drops what the last edit saved, and keeps what it knew of the file's values.
     fn drop_saved(&mut self) {
         self.record = self.saved.take().map(|saved| saved.own_record().into()).or(self.record.take());

@@ -185,7 +185,7 @@ impl View {
     }
 
     /// Gives the kernel a small file that it has never had open, as it is scanned, which saves the request to read it.
-    fn send_ahead(
+    pub(super) fn send_ahead(
         &self,
         id: NodeId,
         content: &Content,

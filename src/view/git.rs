@@ -14,6 +14,7 @@ use crate::fault::{Answer, Wait, check_caller};
 use crate::mask::is_git_path;
 use crate::policy::git::Mode;
 use crate::policy::paths::{Cover, Verdict};
+use crate::progress::Progress;
 
 /// What the view needs to know of the project's repositories. No method may block.
 pub(crate) trait Repositories: Send + Sync {
@@ -45,13 +46,15 @@ impl View {
     }
 
     /// Waits until the names in `dir` may be served. Nothing below a `.git` can be reached but through those.
-    pub(super) fn wait_if_git(&self, wait: Wait, dir: NodeId) -> Answer<()> {
+    pub(super) fn wait_if_git(&self, caller: &Caller, dir: NodeId) -> Answer<()> {
         let is_starting = self.repositories.get().is_some_and(|repositories| repositories.are_starting());
-        if is_starting && self.nodes.lock().get(dir)?.layer == Layer::Git {
-            self.wait_for_shadows(wait)
-        } else {
-            Ok(())
+        if !is_starting || self.nodes.lock().get(dir)?.layer != Layer::Git {
+            return Ok(());
         }
+        caller.wait.allow_slow_work()?;
+        // The daemon's own walk comes from outside the sandbox, and so has no process id.
+        let _progress = (caller.pid != 0).then(|| Progress::of("git waits until its history has been masked"));
+        self.wait_for_shadows(caller.wait)
     }
 
     pub(super) fn resolve_git(&self, path: &Path) -> Answer<Resolved> {

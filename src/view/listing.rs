@@ -59,7 +59,7 @@ impl View {
         after: u64,
         mut add: impl FnMut(&OsStr, u64, &Attr) -> bool,
     ) -> Answer<()> {
-        self.wait_if_git(caller.wait, dir)?;
+        self.wait_if_git(caller, dir)?;
         let _claim = self.claim_node(caller.wait, dir)?;
         let remembered = self.listings.take(dir).filter(|_| after != 0);
         if remembered.as_ref().is_some_and(|listing| after >= listing.last().map_or(DOTS[1].0, |last| last.0)) {

@@ -22,6 +22,7 @@
 //! meets one of those fails with `Fault::WouldBlock`, and is made again on a thread of its own. The exception is the
 //! walk of a directory that has arrived from outside: every open waits for it, since it may bring known values.
 
+mod ahead;
 mod attrs;
 mod cache;
 mod claims;

@@ -30,6 +30,11 @@ pub(super) struct Request<'a> {
 }
 
 impl View {
+    /// The caller of work that no process has asked for.
+    pub(super) fn own_caller(&self) -> Caller {
+        Caller { pid: 0, uid: self.owner.0, gid: self.owner.1, wait: Wait::AsNeeded }
+    }
+
     /// `op` is the operation's name in the audit log.
     pub(super) fn request<'a>(&'a self, caller: &'a Caller, op: &'static str) -> Request<'a> {
         Request { view: self, caller, op }

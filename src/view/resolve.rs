@@ -122,7 +122,7 @@ impl View {
     }
 
     pub fn lookup(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<Lookup> {
-        self.wait_if_git(caller.wait, parent)?;
+        self.wait_if_git(caller, parent)?;
         let claim = self.claim_name(caller.wait, parent, name)?;
         let [path] = &claim.paths;
         let is_racing = self.nodes.lock().is_racing() && !is_git_path(path);
@@ -160,7 +160,7 @@ impl View {
 
     /// A lookup that the audit log does not hear of. A hidden path is absent.
     pub fn peek(&self, caller: &Caller, parent: NodeId, name: &OsStr) -> Answer<Option<Attr>> {
-        self.wait_if_git(caller.wait, parent)?;
+        self.wait_if_git(caller, parent)?;
         let claim = self.claim_name(caller.wait, parent, name)?;
         let Resolved::Entry(entry) = self.resolve(&claim.paths[0])? else { return Ok(None) };
         self.enter(parent, name, &claim.paths[0], &entry).map(Some)

@@ -10,7 +10,6 @@ use rustix::fs::OFlags;
 use super::View;
 use super::ids::NodeId;
 use super::nodes::Layer;
-use super::request::Caller;
 use crate::fault::{Answer, Wait};
 
 /// Most temporary files are gone or renamed by then, and a burst of writes is over.
@@ -79,6 +78,10 @@ impl View {
         }
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.written.queue.lock().closed
+    }
+
     /// Ends [`Self::keep_recording`], and records every file that still waits.
     pub(super) fn finish_recording(&self) {
         self.written.queue.lock().closed = true;
@@ -99,7 +102,7 @@ impl View {
             return Ok(());
         }
         let (path, layer, file, stat) = self.open_node(id, OFlags::RDONLY)?;
-        let caller = Caller { pid: 0, uid: self.owner.0, gid: self.owner.1, wait: Wait::AsNeeded };
-        mask.record_own_secrets(&self.open_file(&caller, &path, layer, &self.verdict_now(&path, layer, &stat)?, &file))
+        let verdict = self.verdict_now(&path, layer, &stat)?;
+        mask.record_own_secrets(&self.open_file(&self.own_caller(), &path, layer, &verdict, &file))
     }
 }

@@ -68,7 +68,8 @@ fn filters_choose_events_and_combine() {
 fn the_summary_and_the_page_count_repeats() {
     isolated(|shop| {
         let summary: Value = serde_json::from_str(&audit(shop, STORED, &["--summary", "--json"]).ok()).unwrap();
-        assert_eq!(summary["attempts"], json!({ "hidden": 1, "emptied": 41, "redacted": 1, "refused": 1, "alert": 0 }));
+        let attempts = json!({ "hidden": 1, "emptied": 41, "redacted": 1, "refused": 1, "alert": 0, "used": 0 });
+        assert_eq!(summary["attempts"], attempts);
         let busiest = ["program", "path", "attempts"].map(|key| summary["tried"][0][key].to_string());
         assert_eq!(busiest.join(" "), r#""bash" ".env" 40"#);
         assert_eq!(summary["runs"].as_array().unwrap().len(), 2);

@@ -21,7 +21,7 @@ fn a_tightened_policy_takes_back_names_pages_and_open_files(shop: &mut Shop) {
     let value = noise(9, 32);
     let files =
         format!("echo plan-{value} > plan.txt; mkdir -m 777 docs; echo TICKET-4711 > docs/a; echo {value} > log");
-    shop.outside(&format!("{files}; echo LICENCE={value} > local.cfg")).ok();
+    shop.outside(&format!("{files}; echo {value} > local.cfg")).ok();
     let mut agent = Agent::start(shop, &[]);
     let warm = "cat plan.txt docs/a log local.cfg; ls . docs; exec 5< plan.txt 6< docs/a 7>> README.md 8< local.cfg";
     assert!(agent.says(warm).contains("TICKET-4711"));
@@ -34,7 +34,8 @@ fn a_tightened_policy_takes_back_names_pages_and_open_files(shop: &mut Shop) {
     // No command of the user's is needed for it.
     eventually("the file is hidden", || agent.says("ls plan.txt").contains("No such file"));
     assert_eq!(verdict(shop, ".", "plan.txt"), "hidden");
-    let said = agent.says("ls; cat <&5; cat <&6; cat <&8; cat /proc/self/fd/5 docs/a log local.cfg; echo more >&7");
+    let said =
+        agent.says("ls; sh -c 'cat <&5; cat <&6; cat <&8'; cat /proc/self/fd/5 docs/a log local.cfg; echo more >&7");
     assert!(!said.contains(&value) && !said.contains("4711") && !said.contains("plan.txt"), "{said}");
     assert_eq!(agent.says("wc -c < docs/a; wc -c < local.cfg"), "12\n0");
     assert_eq!(shop.read_real("README.md"), "# Shop\n");
@@ -205,7 +206,7 @@ fn a_subdirectory_follows_the_top_and_is_trusted_from_below() {
     isolated(|shop| {
         monorepo(shop, "");
         let value = noise(11, 32);
-        shop.write("apps/web/later.log", &value);
+        shop.write("apps/web/later.log", format!("{value}\n"));
         let mut agent = Agent::start(shop, &["--project", "apps/web"]);
         assert_eq!(agent.says("cat later.log"), value);
         shop.write(".env.local", format!("NEW_KEY={value}\n"));

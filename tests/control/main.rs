@@ -15,6 +15,7 @@ mod flags;
 mod floor;
 mod live;
 mod places;
+mod progress;
 mod status;
 mod summary;
 

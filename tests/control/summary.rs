@@ -49,7 +49,10 @@ fn each_line_that_the_summary_proposes_allows_what_was_refused() {
         for (_, line) in ran.err.lines().filter_map(|line| line.split_once("to allow it: ")) {
             for (section, keys) in line.replacen("] ", "]\n", 1).parse::<toml::Table>().unwrap() {
                 let own = policy.entry(section).or_insert(toml::Table::new().into()).as_table_mut().unwrap();
-                own.extend(keys.as_table().unwrap().clone());
+                for (key, entries) in keys.as_table().unwrap() {
+                    let list = own.entry(key).or_insert(toml::Value::Array(Vec::new())).as_array_mut().unwrap();
+                    list.extend(entries.as_array().unwrap().clone());
+                }
             }
         }
         shop.write("veilfs.toml", policy.to_string());

@@ -66,7 +66,10 @@ fn patterns_stay_comments_unless_the_user_agrees() {
         assert!(shop.veilfs(&["init"]).ok().contains("as comments"));
         assert!(hidden(shop).is_empty() && shop.read_real("veilfs.toml").contains("# \"*.sql\", # from .aiexclude"));
         for (answer, count) in [("n", 0), ("y", 3)] {
-            shop.outside(&format!("rm veilfs.toml; echo {answer} | script -qec 'veilfs init' /dev/null")).ok();
+            shop.outside(&format!(
+                "rm veilfs.toml; printf '%s\\n' {answer} n n n n | script -qec 'veilfs init' /dev/null"
+            ))
+            .ok();
             assert_eq!(hidden(shop).len(), count);
         }
     });

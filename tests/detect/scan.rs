@@ -59,15 +59,6 @@ fn links_and_pipes_are_not_followed_and_an_unreadable_file_is_a_failure() {
 }
 
 #[test]
-fn a_terminal_gets_a_progress_bar() {
-    isolated(|shop| {
-        shop.write("README.md", "a line\n".repeat(2_000_000));
-        let out = shop.outside("TERM=xterm script -qec 'stty cols 80 rows 24; veilfs scan' /dev/null").ok();
-        assert!(out.contains("/5 files") && out.contains("github-token"), "{out}");
-    });
-}
-
-#[test]
 fn copies_of_env_files_are_emptied_and_templates_are_not() {
     isolated(|shop| {
         let copies = [".env copy", ".env 2", ".env (1)", ".env2", "prod.env.old", "prod.env-2026-01-02", ".netrc.bak"];

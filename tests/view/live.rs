@@ -30,6 +30,12 @@ fn requests_for(shop: &Shop, script: &str) -> u64 {
     counter(shop, "fuser-", "io", "syscw:") - before
 }
 
+/// Makes the machine look as if so many threads wanted a core, whatever the other tests do.
+fn pretend_running(shop: &Shop, threads: u32) {
+    fs::write(shop.dir.join("load"), format!("0 0 0 {threads}/9999 1\n")).unwrap();
+    shop.shell(&shop.dir, "mount --bind load /proc/loadavg").ok();
+}
+
 fn fill(shop: &Shop) {
     (0..200).for_each(|n| shop.write(format!("src/d{}/f{n}.txt", n % 10), format!("file {n}\n")));
 }
@@ -88,9 +94,48 @@ fn a_small_file_comes_masked_with_its_first_open() {
 }
 
 #[test]
+fn tracked_files_are_scanned_ahead_but_only_on_an_idle_core() {
+    isolated(|shop| {
+        fill(shop);
+        shop.write("large.txt", format!("{}{}\n", "an ordinary line\n".repeat(200_000), token()));
+        shop.commit_all();
+        shop.write("untracked.txt", "an ordinary line\n".repeat(200_000));
+        pretend_running(shop, 9999);
+        shop.mount();
+        let count = |threads, field| counter(shop, threads, "io", field);
+        eventually("it has looked at the load several times", || {
+            counter(shop, "scan-ahead", "status", "voluntary_ctxt_switches:") > 12
+        });
+        assert!(count("scan-ahead", "rchar:") < 100_000);
+
+        pretend_running(shop, 1);
+        eventually("the scan is over", || counter(shop, "scan-ahead", "status", "Tgid:") == 0);
+        assert!(!shop.events().iter().any(|event| event["action"] == "redacted"));
+        // Each open is answered, and each close. No content is sent along.
+        let before = count("fuser-", "wchar:");
+        assert_eq!(shop.inside("cat src/*/* | wc -l").ok(), "200\n");
+        assert!(count("fuser-", "wchar:") - before < 200 * 56);
+        // A scan of this size would be made on a thread of its own, which only the whole process's count includes.
+        let read_to_open = |path: &str| {
+            let io = format!("/proc/{}/io", crate::daemon_of(shop, &shop.view));
+            let read = || fs::read_to_string(&io).unwrap().split_whitespace().nth(1).unwrap().parse::<u64>().unwrap();
+            let before = read();
+            fs::File::open(shop.view.join(path)).unwrap();
+            read() - before
+        };
+        assert!(read_to_open("large.txt") < 3_000_000 && read_to_open("untracked.txt") > 3_000_000);
+        assert_no_secret(shop.read_view("large.txt") + &shop.read_view("app.yml"));
+        shop.expect_event("redacted", "large.txt");
+        shop.write("src/d0/f0.txt", "edited\n");
+        assert_eq!(shop.read_view("src/d0/f0.txt"), "edited\n");
+    });
+}
+
+#[test]
 fn an_idle_daemon_never_wakes() {
     isolated(|shop| {
         shop.commit_all();
+        pretend_running(shop, 1);
         shop.mount();
         shop.inside("cat app.yml; echo x > new").ok();
         eventually("the daemon is asleep", || {

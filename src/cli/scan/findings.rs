@@ -4,9 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use rustix::fs::{FileType, OFlags};
@@ -18,6 +16,7 @@ use crate::error::{Context, Result};
 use crate::explain::Reader;
 use crate::explain::report::{Finding, Report, Unopened, Verdict, shown_path};
 use crate::mask::{self, PasswordCopies};
+use crate::progress::Progress;
 use crate::project::Project;
 use crate::text::shown;
 
@@ -144,9 +143,7 @@ impl Scan<'_> {
 }
 
 pub(super) fn collect(project: &Project) -> Result<Report> {
-    // It draws nothing unless standard error is a terminal.
-    let progress = ProgressBar::new_spinner().with_message("looking for protected files");
-    progress.enable_steady_tick(Duration::from_millis(100));
+    let progress = Progress::of("looking for protected files");
     let tree = Tree::at(&project.root).context(|| format!("cannot open the project {}", shown(&project.root)))?;
     let (engine, passwords) = mask::searches_for(project)?;
     let (bytes, findings, unopened, databases) = Default::default();
@@ -155,10 +152,7 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
     let covered = scan.covered()?;
     let files = if project.policy.redact.enabled { scan.files(&covered, threads) } else { Vec::new() };
 
-    progress.set_length(files.len() as u64);
-    progress.set_style(
-        ProgressStyle::with_template("{wide_bar} {pos}/{len} files").context(|| "cannot draw the progress bar")?,
-    );
+    progress.count_files("looking for secrets", files.len());
     let next = AtomicUsize::new(0);
     let work = || {
         let mut buffer = Vec::with_capacity(CHUNK);
@@ -166,12 +160,10 @@ pub(super) fn collect(project: &Project) -> Result<Report> {
             if let Err(cause) = scan.file(path, &mut buffer) {
                 scan.note(path, Verdict::Unreadable, &cause.to_string());
             }
-            progress.inc(1);
+            progress.step();
         }
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
-    progress.finish_and_clear();
-
     scan.companions(&files);
     Ok(Report::new(files.len(), scan.bytes.into_inner(), scan.findings.into_inner(), scan.unopened.into_inner()))
 }

@@ -10,6 +10,7 @@ use super::{Places, Sandbox};
 use crate::agent::{Spot, Visit};
 use crate::error::Result;
 use crate::policy::sandbox::Profile;
+use crate::progress::Progress;
 
 pub(super) struct Belongings<'a> {
     pub logins: Logins,
@@ -21,6 +22,7 @@ pub(super) struct Belongings<'a> {
 impl<'a> Belongings<'a> {
     /// Call this before the command starts.
     pub fn bring_in(sandbox: &Sandbox, profile: &'a Profile, places: &Places) -> Result<Self> {
+        let _progress = Progress::of("copying the agent's settings and conversations");
         let (project, home) = (sandbox.session.project(), &sandbox.private_home);
         let spots = Spot::all(project, profile, places);
         // The logins come first, because the time of a file decides between them, and copying settings changes it.
@@ -35,6 +37,7 @@ impl<'a> Belongings<'a> {
 
     /// Call this once the command has ended. It warns of what has changed.
     pub fn finish(self) {
+        let _progress = Progress::of("carrying the agent's conversations out");
         self.logins.finish();
         if let Some(Err(error)) = self.visit.map(Visit::finish) {
             tracing::warn!("{error}; the agent's conversations are carried out at its next start");
