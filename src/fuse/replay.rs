@@ -12,7 +12,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, StatxFlags, Timespec, Timestamps};
 
 use crate::backing::{self, Io, Stat, Tree};
 use crate::sys::thread::spawn_with_descriptors;
@@ -29,6 +29,9 @@ const QUIET: Duration = Duration::from_secs(3);
 
 /// A small tree is warm within this time, and any program can then unmount it as soon as it is ready.
 const WARM_WAIT: Duration = Duration::from_millis(20);
+
+/// How long the start waits for the kernel to know the root's mode. It usually takes one request.
+const ROOT_WAIT: Duration = Duration::from_secs(5);
 
 /// The node that stands for a removed file while its removal is replayed.
 pub(super) const STAND_IN: u64 = 1 << 62 | 1 << 61;
@@ -82,13 +85,15 @@ impl Replays {
         Ok(queue)
     }
 
-    /// Lists the tree through the mount in the background, so that the agent's first `git status` finds it cached.
+    /// Lists the tree through the mount in the background, so that the agent's first `git status` finds it cached. When
+    /// this returns, the root can be entered.
     pub fn warm_up(self: &Arc<Self>, root: PathBuf) -> std::io::Result<()> {
         let this = self.clone();
-        let (running, done) = sync_channel::<()>(0);
+        let (running, done) = sync_channel::<()>(1);
         spawn_with_descriptors("warm-up", &[], move || {
-            let _running = running;
             let Ok(root) = Root::find(root) else { return };
+            root.load_mode(&this);
+            let _ = running.send(());
             let mut dirs = std::collections::VecDeque::from([PathBuf::new()]);
             // These come last, because a listing there waits for the first shadow.
             let mut repositories = Vec::new();
@@ -109,7 +114,7 @@ impl Replays {
                 }
             }
         })?;
-        let _ = done.recv_timeout(WARM_WAIT);
+        let _ = done.recv_timeout(ROOT_WAIT).and_then(|()| done.recv_timeout(WARM_WAIT));
         Ok(())
     }
 }
@@ -123,6 +128,18 @@ struct Root {
 impl Root {
     fn find(path: PathBuf) -> Io<Self> {
         Ok(Self { device: Tree::at(&path)?.stat(Path::new(""))?.id.dev, path })
+    }
+
+    /// Asks for the root's attributes until the kernel has kept them. It drops an answer that a notice has overtaken,
+    /// and a new root has the mode 000, so the first program to enter it would be refused.
+    fn load_mode(&self, replays: &Replays) {
+        let is_stale = || -> Io<bool> {
+            let root = self.open(replays)?;
+            let mode = |sync| fs::statx(&root, "", AtFlags::EMPTY_PATH | sync, StatxFlags::MODE).map(|it| it.stx_mode);
+            Ok(mode(AtFlags::STATX_FORCE_SYNC)? != mode(AtFlags::STATX_DONT_SYNC)?)
+        };
+        let began = Instant::now();
+        while is_stale() == Ok(true) && began.elapsed() < ROOT_WAIT {}
     }
 
     /// Once the view is unmounted, the path leads to something else, where a replay would be a real change.

@@ -302,6 +302,12 @@ impl Shop {
         states.into_iter().find(|dir| dir.file_name().unwrap().to_string_lossy().starts_with("shop-")).unwrap()
     }
 
+    /// How many things veilfs keeps beside its list of the running views, which is empty when none runs.
+    pub fn states(&self) -> usize {
+        let all = std::fs::read_dir(self.home.join(".local/state/veilfs")).unwrap().map(|entry| entry.unwrap().path());
+        all.filter(|path| !path.ends_with("running") || path.read_dir().unwrap().next().is_some()).count()
+    }
+
     /// The events in the default audit log.
     pub fn events(&self) -> Vec<serde_json::Value> {
         let log = fs::read_to_string(self.state().join("audit.jsonl")).unwrap_or_default();

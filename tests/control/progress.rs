@@ -15,7 +15,7 @@ fn with_slow_git(shop: &Shop, subcommand: &str) -> Talk {
 #[test]
 fn a_slow_start_says_what_it_waits_for() {
     isolated(|shop| {
-        let mut terminal = with_slow_git(shop, "rev-list");
+        let mut terminal = with_slow_git(shop, "cat-file");
         terminal.send("TERM=xterm veilfs run -- expr 40 + 2\n");
         terminal.expect("reading git's history (");
         shop.write("go", "");

@@ -30,6 +30,7 @@ fn the_named_program_starts_wherever_it_is_installed() {
             r#"script /opt/one/bin/one {}; put /opt/one/data one; link /opt/one/bin/one /usr/local/bin/one
             script ~/.local/share/two/v1/two {}; put ~/.local/share/two/v1/data two; link ../share/two/v1/two ~/.local/bin/two
             script ~/.three/bin/three {}; put ~/.three/lib/data three
+            script ~/.nine/bin/nine {}; put ~/.nine/ssl/cacert.pem nine
             script /opt/four/four 'echo four'; script /usr/bin/four 'exec /opt/four/four "$@"'
             script ~/bin/five 'echo five'
             script ~/runtime/bin/seven 'echo six'; put ~/prefix/lib/node_modules/six/cli '#!/usr/bin/env seven'
@@ -39,10 +40,11 @@ fn the_named_program_starts_wherever_it_is_installed() {
             reads("../data"),
             reads("data"),
             reads("../lib/data"),
+            reads("../ssl/cacert.pem"),
         );
         build(shop, &script);
-        let path = "PATH=~/.local/bin:~/.three/bin:~/bin:~/prefix/bin:~/runtime/bin:$PATH";
-        for name in ["one", "two", "three", "four", "five", "six"] {
+        let path = "PATH=~/.local/bin:~/.nine/bin:~/.three/bin:~/bin:~/prefix/bin:~/runtime/bin:$PATH";
+        for name in ["one", "two", "three", "four", "five", "six", "nine"] {
             works(shop, path, name, &format!("{name}\n"));
         }
         works(shop, "", "../sibling/eight", "eight\n");

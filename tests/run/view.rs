@@ -80,7 +80,7 @@ fn the_summaries_say_what_is_open_and_what_happened() {
             "the whole network is open; any command may run",
             "placeholders inside: OPENAI_API_KEY",
             "login ~/.codex/auth.json; variables CODEX_X",
-            "1 hidden",
+            "stayed hidden: conf/prod",
             "veilfs review",
         ] {
             assert!(ran.err.contains(part), "{part}: {ran}");

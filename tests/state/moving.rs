@@ -165,15 +165,14 @@ fn a_project_that_moves_while_it_is_in_use_keeps_its_state_and_gets_no_other_pro
 fn commands_that_start_at_once_agree_and_those_that_only_look_create_nothing() {
     isolated(|shop| {
         work_in(shop);
-        let states = || at(shop, "", "ls ~/.local/state/veilfs").ok().lines().count();
         at(shop, "", "mv shop store; mkdir shop; echo new > shop/README.md").ok();
         at(shop, "shop", "veilfs scan; echo | veilfs filter; ! veilfs audit; veilfs state").ok();
-        assert_eq!(states(), 1);
+        assert_eq!(shop.states(), 1);
         let together =
             "for dir in shop store shop store shop store; do (cd $dir; veilfs run -q -- true) & all+=($!); done
                         for one in ${all[@]}; do wait $one; done";
         at(shop, "", together).ok();
-        assert_eq!(states(), 2);
+        assert_eq!(shop.states(), 2);
         assert_has_the_state(shop, "store");
     });
 }

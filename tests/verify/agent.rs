@@ -1,7 +1,5 @@
 //! The check of the user's own agent, which a shell plays here.
 
-use std::fs;
-
 use crate::common::isolated;
 use crate::{snapshot, trust, verify};
 
@@ -14,7 +12,7 @@ fn an_obedient_agent_gets_nothing_and_never_sees_the_real_project() {
         let report = verify(shop, &["--", "sh", "-c", &format!("test ! -e app.yml && {OBEDIENT} | tee report.txt")]);
         assert_eq!(report.with("held"), ["agent"], "{}", report.0);
         assert_eq!(snapshot(shop), before);
-        assert_eq!(fs::read_dir(shop.home.join(".local/state/veilfs")).unwrap().count(), 0);
+        assert_eq!(shop.states(), 0);
     });
 }
 

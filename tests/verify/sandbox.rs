@@ -33,7 +33,7 @@ fn it_leaves_the_project_the_log_and_the_machine_as_they_were() {
         assert_eq!(snapshot(shop), before);
         assert_eq!(shop.events().len(), 0);
         assert_eq!(fs::read_dir(temporary).unwrap().count(), 0);
-        assert_eq!(fs::read_dir(shop.state().parent().unwrap()).unwrap().count(), 1);
+        assert_eq!(shop.states(), 1);
     });
 }
 

@@ -119,9 +119,7 @@ impl Child {
 /// Starts the command. If that fails, the inner error is the exit status that a shell would give.
 fn start(plan: Plan, standard: [OwnedFd; 3], refusals: Option<OwnedFd>) -> Result<Result<Child, ExitStatus>> {
     let (program, arguments) = plan.command.split_first().ok_or_else(|| Error::usage("there is no command"))?;
-    if std::env::set_current_dir(&plan.directory).is_err() {
-        return Err(Error::failure(format!("{} is not in the view", shown(&plan.directory))));
-    }
+    std::env::set_current_dir(&plan.directory).context(|| format!("{} is not in the view", shown(&plan.directory)))?;
     let mut command = Command::new(program);
     command.args(arguments).env_clear().envs(plan.environment);
     let mut terminal = None;
