@@ -86,6 +86,20 @@ fn variables_that_load_code_are_refused_until_the_policy_permits_them() {
 }
 
 #[test]
+fn an_allowed_command_runs_without_the_helpers_that_agents_put_on_the_path() {
+    isolated(|shop| {
+        install(shop, "where", "#!/bin/sh\nuname; echo \"$A:$PATH:$Z\"\n");
+        let policy = "commands.allow = ['^where$', '^mkdir ', '^chmod ']";
+        let script = "mkdir -p ~/.pi/bin; echo 'echo own' > ~/.pi/bin/uname; chmod +x ~/.pi/bin/uname
+                      echo Linux; echo \"a:$PATH:z\"; A=a PATH=~/.pi/bin:$PATH:~/.codex/tmp Z=z where";
+        let out = agent(shop, policy, script).ok();
+        let (expected, seen) = out.split_at(out.len() / 2);
+        assert_eq!(seen, expected);
+        assert!(agent(shop, &format!("{policy}\ncommands.env = ['PATH']"), script).ok().contains("\nown\n"));
+    });
+}
+
+#[test]
 fn a_user_namespace_of_the_agents_own_runs_nothing() {
     isolated(|shop| {
         let policy = format!("{LIST}\ncommands.supervised = ['^unshare ']");

@@ -112,6 +112,21 @@ impl Judge {
         name == "env" || shell && installed_script(program).is_some()
     }
 
+    /// Takes the agent's helpers off the program's `PATH`. Returns each entry that has changed, padded with zeros to its
+    /// old length, and its offset in the environment's bytes.
+    pub fn take_helpers_off(&self, program: &mut Program) -> Vec<(usize, Vec<u8>)> {
+        let (mut offset, mut changes) = (0, Vec::new());
+        for entry in &mut program.environment {
+            let length = entry.len();
+            if let Some(shorter) = self.baseline.without_helpers(entry, &self.permitted_variables) {
+                changes.push((offset, [shorter.as_bytes(), &vec![0; length - shorter.len()]].concat()));
+                *entry = shorter;
+            }
+            offset += length + 1;
+        }
+        changes
+    }
+
     pub fn judge(&self, program: &Program) -> Verdict {
         let stricter = |own| match (own, self.floor.as_ref().map(|floor| floor.decide(program)).transpose()?) {
             (Verdict::Free, Some(of_floor)) => Ok(of_floor),

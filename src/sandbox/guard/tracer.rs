@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 
+use bstr::ByteSlice;
 use nix::sys::ptrace::{self, Options};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
@@ -137,18 +138,24 @@ impl Guard {
     }
 
     fn on_exec(&mut self, process: Pid) -> Resume {
-        let program = Program::of(process);
+        let mut program = Program::of(process);
         if process == self.agent && self.launching {
             self.launching = program.is_ok_and(|program| self.judge.admit_agent(&program));
             return Resume::Run;
         }
-        let verdict = match &program {
-            Ok(program) => self.judge.judge(program),
+        let refused = |reason| {
+            let line = std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default().trim_ascii().to_vec();
+            Verdict::Refused(Refusal { line, reason })
+        };
+        let verdict = match program.as_mut().map(|it| (self.judge.take_helpers_off(it), self.judge.judge(it))) {
+            // A program that stays traced may keep the helpers, since whatever it starts is judged.
+            Ok((changes, Verdict::Free)) => match change_environment(process, &changes) {
+                Ok(()) => Verdict::Free,
+                Err(cause) => refused(format!("cannot take the agent's helpers off its PATH: {cause}")),
+            },
+            Ok((_, verdict)) => verdict,
             // Either the process was killed a moment ago, or its program file may be executed but not read.
-            Err(cause) => Verdict::Refused(Refusal {
-                line: std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default().trim_ascii().to_vec(),
-                reason: format!("cannot tell which program it is: {cause}"),
-            }),
+            Err(cause) => refused(format!("cannot tell which program it is: {cause}")),
         };
         match verdict {
             Verdict::Supervised => Resume::Run,
@@ -194,6 +201,21 @@ impl Guard {
             Some(Ending::Kill) | None => Err(ErrorKind::PermissionDenied.into()),
         }
     }
+}
+
+/// Writes each of `changes` at its offset in the environment of a process that has not yet run.
+fn change_environment(process: Pid, changes: &[(usize, Vec<u8>)]) -> io::Result<()> {
+    for (offset, bytes) in changes {
+        // The environment's address is field 50, and field 3 is the first after the program's name.
+        let stat = std::fs::read(format!("/proc/{process}/stat"))?;
+        let field = stat.rsplit_str(") ").next().and_then(|fields| fields.fields().nth(50 - 3)?.to_str().ok());
+        let start: usize = field.and_then(|field| field.parse().ok()).ok_or(ErrorKind::InvalidData)?;
+        let place = RemoteIoVec { base: start + offset, len: bytes.len() };
+        if process_vm_writev(process, &[IoSlice::new(bytes)], &[place])? < bytes.len() {
+            return Err(ErrorKind::WriteZero.into());
+        }
+    }
+    Ok(())
 }
 
 /// Tells the user why `command` could not be started, and returns the exit code that a shell would give.

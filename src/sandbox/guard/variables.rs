@@ -57,12 +57,30 @@ const SILENCERS: [&str; 3] = ["cat", "true", ":"];
 pub(super) struct Baseline {
     entries: Vec<OsString>,
     pub path: Vec<PathBuf>,
+    home: Option<PathBuf>,
 }
 
 impl Baseline {
     pub fn new(entries: &[OsString]) -> Self {
-        let path = entries.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH=")).unwrap_or_default();
-        Self { entries: entries.to_vec(), path: std::env::split_paths(OsStr::from_bytes(path)).collect() }
+        let value =
+            |start: &[u8]| entries.iter().find_map(|entry| entry.as_bytes().strip_prefix(start)).map(OsStr::from_bytes);
+        let path = std::env::split_paths(value(b"PATH=").unwrap_or_default()).collect();
+        Self { entries: entries.to_vec(), path, home: value(b"HOME=").map(PathBuf::from) }
+    }
+
+    /// Returns the entry `PATH=…` without the helpers' directories that the agent has added, if it has any. Claude Code,
+    /// Codex and pi each put one, below a dot directory of the home, before every command.
+    pub fn without_helpers(&self, entry: &OsStr, permitted: &[String]) -> Option<OsString> {
+        let value = entry.as_bytes().strip_prefix(b"PATH=")?;
+        let is_helper = |dir: &PathBuf| {
+            let below = self.home.as_ref().and_then(|home| dir.strip_prefix(home).ok());
+            below.is_some_and(|below| below.as_os_str().as_bytes().starts_with(b"."))
+                && !self.path.contains(dir)
+                && immutable::find(dir) == Found::Changeable
+        };
+        let (helpers, rest): (Vec<_>, Vec<_>) = std::env::split_paths(OsStr::from_bytes(value)).partition(is_helper);
+        let applies = !helpers.is_empty() && !permitted.iter().any(|pattern| matches(pattern, b"PATH"));
+        Some(OsString::from_iter([OsStr::new("PATH="), &std::env::join_paths(rest).ok().filter(|_| applies)?]))
     }
 
     /// Returns the name of the first variable that the agent has changed in an unsafe way. Variables with a reach above
