@@ -1,12 +1,8 @@
 #!/usr/bin/env bash
 # What the broker adds to a request on a kept connection, to a download and to a streamed event. Each is measured beside a
 # direct connection to the same server, over TLS. Needs go and openssl. VEILFS=path measures that program.
-set -euo pipefail
-repo=$(realpath "$(dirname "$0")/..")
-if [[ -z ${VEILFS:-} ]]; then
-  cargo build --release --locked --manifest-path "$repo/Cargo.toml"
-  VEILFS=${CARGO_TARGET_DIR:-$repo/target}/release/veilfs
-fi
+# shellcheck source=benches/common.sh
+. "$(dirname "$0")/common.sh"
 
 # Starts again with a home, an environment, processes and a network of its own.
 if [[ -z ${WORK:-} || $$ != 1 ]]; then
@@ -14,8 +10,7 @@ if [[ -z ${WORK:-} || $$ != 1 ]]; then
   trap 'rm -rf "$work"' EXIT
   mkdir "$work/home" "$work/project"
   go build -o "$work/project/bench" "$repo/benches/broker.go"
-  env -i WORK="$work" HOME="$work/home" VEILFS="$(realpath "$VEILFS")" PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin \
-    unshare --map-root-user --mount --net --pid --kill-child --mount-proc bash "$0"
+  apart --net env -i WORK="$work" HOME="$work/home" VEILFS="$VEILFS" PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin bash "$0"
   exit
 fi
 ip link set lo up

@@ -47,8 +47,11 @@ prepare() {
             webpack@5.95.0 jest@29.7.0 fp-ts@2.16.9 ramda@0.30.1 && mv node_modules source)
     (cd "$dir/tree" && find source -type f | sort | awk 'NR <= 5000' | tar cf "$tools/5000.tar" -T -)
     for copy in {1..8}; do cp -r "$dir/app/node_modules/typescript/lib" "$dir/large/$copy"; done
-    (cd "$dir/repository" && tar xf "$tools/5000.tar" --no-same-owner && git init -q && git add -f . &&
-        git -c user.name=bench -c user.email=bench@example.com commit -qm start)
+    cp -r "$dir/tree/source" "$dir/repository/"
+    for project in large repository; do
+        (cd "$dir/$project" && git init -q && git add -f . 2>/dev/null &&
+            git -c user.name=bench -c user.email=bench@example.com -c gc.auto=0 commit -qm start && git repack -qad)
+    done
     printf '[package]\nname = "sample"\nversion = "0.1.0"\nedition = "2021"\n[dependencies]\nregex = "1"\n[workspace]\n' >"$dir/crate/Cargo.toml"
     echo 'fn main() { println!("{}", regex::Regex::new("a+").unwrap().is_match("aa")); }' >"$dir/crate/src/main.rs"
     (cd "$dir/crate" && cargo build --quiet)
@@ -110,7 +113,7 @@ row() {
 
 daemon() { pgrep -o -f '^veilfs mount'; }
 resident() { awk '/^RssAnon/ { printf "%.1f", $2 / 1024 }' "/proc/$(daemon)/status"; }
-search='rg -uuu -c needle_in_a_haystack . || (($? == 1))'
+search='rg -uuu -g !.git -c needle_in_a_haystack . || (($? == 1))'
 
 part_tree() {
     project=$dir/tree
@@ -118,15 +121,15 @@ part_tree() {
     warm=1 row "stat of every file, warm" 'find . -printf "%s"'
     warm=1 row "rg, warm" "$search"
     row "rg, first, at once" "$search"
-    before='sleep 2' row "rg, first, after 2 idle seconds" "$search"
     project=$dir/repository
+    before='sleep 3' row "rg, first, after 3 idle seconds" "$search"
     warm=1 row "git status, warm, 10 times" 'for _ in {1..10}; do git status; done'
 }
 
 part_large() {
     project=$dir/large
     row "rg, large files, first, at once" "$search"
-    before='sleep 2' row "rg, large files, after 2 idle seconds" "$search"
+    before='sleep 3' row "rg, large files, after 3 idle seconds" "$search"
 }
 
 part_node() {
