@@ -113,7 +113,7 @@ row() {
 
 daemon() { pgrep -o -f '^veilfs mount'; }
 resident() { awk '/^RssAnon/ { printf "%.1f", $2 / 1024 }' "/proc/$(daemon)/status"; }
-search='rg -uuu -g !.git -c needle_in_a_haystack . || (($? == 1))'
+search='rg -uuu -c needle_in_a_haystack * || (($? == 1))'
 
 part_tree() {
     project=$dir/tree

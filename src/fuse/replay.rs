@@ -112,6 +112,8 @@ impl Replays {
                         if name == ".git" { repositories.push(dir.join(name)) } else { dirs.push_back(dir.join(name)) }
                     }
                 }
+                // A listing makes the kernel doubt the directory's attributes, for which the next walk would ask.
+                let _ = view.stat(&dir);
             }
         })?;
         let _ = done.recv_timeout(ROOT_WAIT).and_then(|()| done.recv_timeout(WARM_WAIT));

@@ -129,7 +129,6 @@ impl View {
     }
 
     fn apply(&self, target: &Target, changes: &Changes) -> Io<()> {
-        let path = by_descriptor(&target.fd);
         // With `own_ids` the caller knows no other owner, so "give it to me" must change nothing.
         let (uid, gid) = if self.options.own_ids { (None, None) } else { (changes.uid, changes.gid) };
         if uid.is_some() || gid.is_some() || (changes.set_ids == SetIds::Clear && changes.size.is_none()) {
@@ -139,7 +138,7 @@ impl View {
             if target.stat.kind() == FileType::Symlink {
                 return Err(Errno::OPNOTSUPP);
             }
-            fs::chmod(&path, Mode::from_raw_mode(mode))?;
+            fs::chmod(by_descriptor(&target.fd), Mode::from_raw_mode(mode))?;
         }
         if changes.atime.is_some() || changes.mtime.is_some() {
             let spec = |time| match time {
@@ -148,7 +147,7 @@ impl View {
                 None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
             };
             let times = Timestamps { last_access: spec(changes.atime), last_modification: spec(changes.mtime) };
-            fs::utimensat(fs::CWD, &path, &times, AtFlags::empty())?;
+            fs::utimensat(&target.fd, "", &times, AtFlags::EMPTY_PATH)?;
         }
         Ok(())
     }

@@ -20,6 +20,9 @@ use crate::detect::Kind;
 use crate::fault::{Answer, Fault};
 use crate::mask::{FileMask, OpenFile};
 
+/// The size of each SQLite database is a multiple of this.
+const SMALLEST_PAGE: u64 = 512;
+
 impl Request<'_> {
     /// Puts an attempt on a withheld file in the audit log, and returns its fault.
     pub fn withhold(&self, path: &Path, withheld: &Withheld) -> Fault {
@@ -85,7 +88,14 @@ impl View {
 
     /// The same for `name` in the directory `parent`.
     pub(super) fn check_family_named(&self, request: Request, parent: NodeId, name: &OsStr) -> Answer<()> {
-        self.check_family(request, &self.path_in(parent, name)?)
+        let path = self.path_in(parent, name)?;
+        // This spares most removals a look into the file. A database of any other size still answers for itself.
+        let has_whole_pages = || self.masker.tree().stat(&path).is_ok_and(|stat| stat.size % SMALLEST_PAGE == 0);
+        if container::database_of(&path).is_some() || has_whole_pages() {
+            self.check_family(request, &path)
+        } else {
+            Ok(())
+        }
     }
 
     /// Fails if the file at `from` is withheld, and would be served at `to`. `mask` is its mask, if the caller has that.

@@ -53,9 +53,8 @@ fn a_warm_walk_sends_no_request_and_a_warm_read_only_opens_and_closes() {
         fill(shop);
         shop.mount();
         let (walk, read) = ("find src -printf '%s'; test ! -e src/missing", "find src -type f | xargs cat");
-        for script in [read, walk, walk] {
-            shop.inside(script).ok();
-        }
+        await_warm_up(shop);
+        shop.inside("test ! -e src/missing; cat src/*/*").ok();
         // `find` asks for the filesystem's type, and so does the count itself.
         let statfs = requests_for(shop, "find src/d0 -maxdepth 0");
         assert!(statfs <= 3, "{statfs}");
