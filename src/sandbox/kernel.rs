@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::policy::sandbox::Optional;
-use crate::sandbox::connect;
+use crate::sandbox::supervisor;
 
 /// The layers that a sandbox gets on this kernel.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -37,7 +37,7 @@ impl Kernel {
         let (rights, scopes) = if rights.contains(AccessFs::Refer) { (rights, scopes) } else { Default::default() };
         let sockets = match own_network || scopes.contains(Scope::AbstractUnixSocket) {
             true => Sockets::Kernel,
-            false if connect::is_possible() => Sockets::Supervisor,
+            false if supervisor::is_possible() => Sockets::Supervisor,
             false => Sockets::Open,
         };
         Self { rights: rights.bits(), scopes: scopes.bits(), sockets }
@@ -63,7 +63,7 @@ impl Kernel {
     pub fn can_capture() -> bool {
         // At this setting, no process may look into another.
         let closed = std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"3"));
-        !closed && connect::is_possible()
+        !closed && supervisor::is_possible()
     }
 
     /// There are none if the kernel has no usable Landlock.

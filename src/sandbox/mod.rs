@@ -14,10 +14,9 @@
 //!    commands, init also traces the agent and checks each program that it starts. That code is in [`guard`].
 //!
 //! The files beside this one are used on both sides. [`plan`] holds the messages that the processes exchange.
-//! [`kernel`] finds out which layers this machine has, and [`connect`] answers socket calls in the kernel's place.
+//! [`kernel`] finds out which layers this machine has, and the [`supervisor`] answers some calls in the kernel's place.
 
 pub(crate) mod apparmor;
-mod connect;
 mod entries;
 mod guard;
 mod host;
@@ -26,6 +25,7 @@ pub(crate) mod job;
 mod kernel;
 mod plan;
 mod seccomp;
+mod supervisor;
 
 pub(crate) use host::{Places, Run, Sandbox, Spec, run};
 pub(crate) use inside::{ask_explain, ask_for_task, ask_scan, is_inside, share_stage, stage};

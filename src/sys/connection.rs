@@ -1,7 +1,7 @@
 //! What the supervisor of a sandbox says about a TCP connection that a program is making, and what it can be told to
 //! do with it.
 //!
-//! The supervisor is in `sandbox/connect/`. These types are here so that the code which decides about connections need
+//! The supervisor is in `sandbox/supervisor/`. These types are here so that the code which decides about connections need
 //! not know of sandboxes.
 
 use std::net::SocketAddr;

@@ -13,9 +13,9 @@ use crate::net::{Entrance, Gateway};
 use crate::policy::floor::Floor;
 use crate::policy::network::Host;
 use crate::project::Project;
-use crate::sandbox::connect::Supervisor;
 use crate::sandbox::kernel::Kernel;
 use crate::sandbox::plan::{OWN_DIR, What};
+use crate::sandbox::supervisor::Supervisor;
 use crate::state;
 
 pub(super) struct Network {

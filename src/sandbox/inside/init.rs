@@ -23,9 +23,9 @@ use super::{as_root, confine};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::role::Role;
-use crate::sandbox::connect;
 use crate::sandbox::guard::{Guard, report_failed_start};
 use crate::sandbox::plan::{CONTROL_SOCKET, Order, Plan, Report, What};
+use crate::sandbox::supervisor;
 use crate::sys::{process, trace};
 use crate::text::shown;
 
@@ -49,10 +49,10 @@ pub(super) fn main(
     };
     let control = listen().context(|| "cannot create the control socket")?;
     let Ok((Order::Mount(private_dirs), _)) = host.receive() else { return Ok(()) };
-    let duties = connect::Duties { unix: maker.is_some(), tcp: plan.capture, removal: !private_dirs.is_empty() };
+    let duties = supervisor::Duties { unix: maker.is_some(), tcp: plan.capture, removal: !private_dirs.is_empty() };
     // Init keeps the listener open. Otherwise, in the moment after the host's death, the command could install one of
     // its own and let its calls through.
-    let listener = match (duties != connect::Duties::default()).then(|| connect::listen(duties)) {
+    let listener = match (duties != supervisor::Duties::default()).then(|| supervisor::listen(duties)) {
         // The host does without a hook if it has to.
         Some(Err(_)) if maker.is_none() => None,
         listener => listener.transpose().context(|| "cannot shut the host's abstract sockets")?,

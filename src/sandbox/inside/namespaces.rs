@@ -2,7 +2,7 @@
 //!
 //! It creates the sandbox's namespaces, mounts the views and forks init. It then does nothing until the host is done or
 //! has died, and at that point kills init and unmounts the views. On an older kernel it makes the sandbox's Unix sockets
-//! meanwhile, as [`connect`] describes.
+//! meanwhile, as [`supervisor`] describes.
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -19,7 +19,7 @@ use super::{init, root};
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::sandbox::plan::{END, Plan, Report, What};
-use crate::sandbox::{Sockets, apparmor, connect};
+use crate::sandbox::{Sockets, apparmor, supervisor};
 use crate::sys::process;
 
 fn namespace_fix() -> String {
@@ -129,7 +129,7 @@ fn wait_and_clean_up(
     let end = SigSet::from(Signal::SIGPWR);
     if let (Some(supervisor), Ok(end)) = (supervisor, SignalFd::new(&end)) {
         // If this fails, the channel closes, and the sandbox gets no more Unix sockets.
-        let _ = connect::make_sockets(&supervisor, end.as_fd());
+        let _ = supervisor::make_sockets(&supervisor, end.as_fd());
     }
     end.wait().context(|| "cannot wait for the host")?;
     let _ = rustix::process::kill_process(init, rustix::process::Signal::KILL);
