@@ -69,6 +69,14 @@ crossing() {
 }
 
 row repository "$(git -C real rev-list --count HEAD) commits, $(git -C real ls-files | wc -l) files"
+for which in first later; do
+  began=$(now)
+  # shellcheck disable=SC2016 # The sandbox's shell expands it.
+  times=$(XDG_STATE_HOME=$PWD/run-state "$VEILFS" run -q --project real -- bash -c \
+    'echo ${EPOCHREALTIME/./}; git status >/dev/null; echo ${EPOCHREALTIME/./}')
+  row "$which run: the command starts" "$(((${times%%$'\n'*} - began) / 1000)) ms"
+  row "$which run: its git status is done" "$(((${times##*$'\n'} - began) / 1000)) ms"
+done
 began=$(now)
 start 'first mount'
 before=-1

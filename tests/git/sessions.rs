@@ -88,13 +88,15 @@ fn records_of_a_newer_version_are_left_alone() {
 fn a_first_run_starts_before_the_shadow_is_made_but_knows_the_values_in_history() {
     isolated(|shop| {
         let old = noise(91, 32);
+        shop.outside("git init -q; for _ in {1..210}; do git commit -qm Early --allow-empty; done").ok();
         shop.write("old/.env", format!("API_KEY={old}\n"));
         shop.commit_all();
         shop.outside("git rm -qr old && git commit -qm Second").ok();
         shop.write("notes.txt", format!("{old}\n"));
-        // This git copies no object until the agent has started.
+        // This git looks for no tag and copies no object until the agent has started.
         let wait = format!("until [ -e {}/started ]; do sleep 0.05; done", shop.real.display());
-        let git = format!("#!/bin/sh\ncase \"$*\" in *pack-objects*) {wait};; esac\nexec /usr/bin/git \"$@\"\n");
+        let git =
+            format!("#!/bin/sh\ncase \"$*\" in *describe*|*pack-objects*) {wait};; esac\nexec /usr/bin/git \"$@\"\n");
         shop.shell(&shop.dir, &format!("mkdir -p bin && cat > bin/git <<'EOF'\n{git}EOF\nchmod +x bin/git")).ok();
         let script = "cat notes.txt; test -d .git; /usr/bin/git log -1 --format=%s & touch started; wait $!";
         let out = shop.run(script).ok();

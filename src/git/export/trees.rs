@@ -18,7 +18,7 @@ const SCANNED_AT_ONCE: u64 = 4 << 20;
 
 /// The blobs below some trees that the id map does not know yet.
 #[derive(Default)]
-struct NewBlobs {
+pub(super) struct NewBlobs {
     /// The trees and blobs that have been visited.
     seen: FxHashSet<Placed>,
     visible: Vec<Placed>,
@@ -28,13 +28,7 @@ struct NewBlobs {
 impl Exporter<'_> {
     /// Exports the trees `tops` with everything below them, and returns the shadow's id for each.
     pub(super) fn trees(&mut self, tops: &[Id]) -> Result<Vec<Id>> {
-        let mut blobs = NewBlobs::default();
-        for &top in tops {
-            self.find_blobs(TreePath::default(), top, 0, &mut blobs)?;
-        }
-        let in_baseline = blobs.visible.iter().filter(|(path, _)| self.masking.verdict(path, false).in_baseline);
-        self.learn_from(&Vec::from_iter(blobs.protected.iter().chain(in_baseline).cloned()))?;
-        self.progress.on_learnt.take().into_iter().for_each(|tell| tell());
+        let mut blobs = self.learn_from_trees(tops)?;
         self.note_masking();
         self.leave_out_protected(&mut blobs)?;
         for group in blobs.visible.chunks(GROUP) {
@@ -42,6 +36,18 @@ impl Exporter<'_> {
         }
         let empty = self.shadow.objects.empty_tree;
         tops.iter().map(|&top| Ok(self.tree(TreePath::default(), top)?.unwrap_or(empty))).collect()
+    }
+
+    /// Makes the values of the protected files below `tops` known, and returns all the new blobs there.
+    pub(super) fn learn_from_trees(&mut self, tops: &[Id]) -> Result<NewBlobs> {
+        let mut blobs = NewBlobs::default();
+        for &top in tops {
+            self.find_blobs(TreePath::default(), top, 0, &mut blobs)?;
+        }
+        let in_baseline = blobs.visible.iter().filter(|(path, _)| self.masking.verdict(path, false).in_baseline);
+        self.learn_from(&Vec::from_iter(blobs.protected.iter().chain(in_baseline).cloned()))?;
+        self.progress.on_learnt.take().into_iter().for_each(|tell| tell());
+        Ok(blobs)
     }
 
     fn find_blobs(&mut self, dir: TreePath, tree: Id, depth: usize, blobs: &mut NewBlobs) -> Result<()> {

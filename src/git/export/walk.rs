@@ -66,6 +66,12 @@ impl Exporter<'_> {
             let is_recent = has_room || self.ledger.horizon.is_none_or(|horizon| time >= horizon);
             if found.len() >= budget || !is_recent {
                 let Some(head) = head.filter(|head| found.contains_key(head)) else { return Ok(found) };
+                // The search for a tag is slow, and only git's commands need its result.
+                if self.progress.on_learnt.is_some() && !self.real.config.is_partial() {
+                    let tops = found.values().map(|commit| self.real.project_tree(commit.tree));
+                    let tops = tops.collect::<Result<Vec<_>>>()?;
+                    self.learn_from_trees(&tops)?;
+                }
                 if time < *needed_since.get_or_insert_with(|| self.described_since(head).unwrap_or(i64::MAX)) {
                     return Ok(found);
                 }
