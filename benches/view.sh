@@ -25,7 +25,8 @@ tools=$dir/tools
 rm -rf "$dir/state"
 mkdir -p "$dir"/{mount,bindfs,config/veilfs} "$tools"
 export XDG_CONFIG_HOME=$dir/config npm_config_cache=$tools/npm-cache npm_config_update_notifier=false
-unset CARGO_TARGET_DIR
+# A sandbox drops these, so the other sides must not have them either.
+unset CARGO_TARGET_DIR "${!PYTHON@}"
 pnpm="$tools/node_modules/.bin/pnpm install --silent --ignore-scripts --store-dir $tools/pnpm-store --cache-dir $tools/pnpm-cache"
 printf '[paths]\nprivate = ["/scratch/"]\n[sandbox]\nwrite = ["%s"]\n' "$tools" >"$dir/config/veilfs/config.toml"
 printf '{"network": {"allowedDomains": [], "deniedDomains": []},
