@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::blocks::{self, BLOCK, Hashes};
-use super::open_file::OpenFile;
+use super::open_file::{CHUNK, OpenFile};
 use crate::backing::{self, Errno, Io};
 use crate::detect::Span;
 use crate::fault::{self, Answer, Fault};
@@ -35,6 +35,18 @@ impl CheckedBytes<'_> {
         let same = backing::read_at(self.file.fd, bytes, first)? == length
             && self.hashes.agree(first / BLOCK as u64, bytes.chunks(BLOCK).map(hash));
         Ok(same.then(|| (range.start - first) as usize..(end - first) as usize))
+    }
+
+    /// Whether every block is as it was.
+    pub fn is_unchanged(&self) -> Answer<bool> {
+        let mut buffer = Vec::new();
+        for start in (0..self.size).step_by(CHUNK) {
+            fault::check_caller()?;
+            if self.read(start..start + CHUNK as u64, &mut buffer)?.is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Whether the last block is as it was, as it is in a file that has only been appended to.

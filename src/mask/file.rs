@@ -135,10 +135,15 @@ impl FileMask {
         std::mem::take(&mut self.mode_changed)
     }
 
-    /// Makes the next use scan the file. Another process has written to it, which its size and times may not show.
-    pub fn doubt(&mut self) {
+    /// Makes the next use check the file. Another process may have written to it, which its size and times may not show.
+    pub fn doubt_stamp(&mut self) {
         self.stamp.mtime = i64::MIN;
         self.stale_pages = true;
+    }
+
+    /// Makes the next use scan the file, in which nothing counts as just written by the agent any more.
+    pub(super) fn doubt(&mut self) {
+        self.doubt_stamp();
         if let Checked::Written(hashes) = &mut self.checked {
             self.checked = Checked::Scanned(std::mem::take(hashes));
         }
@@ -221,6 +226,7 @@ impl FileMask {
         if file.scanned {
             file.masker.known.current_engine()?;
         }
+        self.confirm_written(file, stat)?;
         if !self.is_written()
             && self.unfinished.is_some_and(|(was, growth)| file.doubt_of_end(stat, growth) != Some(was))
         {
@@ -240,6 +246,7 @@ impl FileMask {
     /// keeps appending to never holds still, so they may be newer than the spans.
     pub(super) fn refresh_for_edit(&mut self, file: &OpenFile, offset: u64, held: Option<&Lock>) -> Answer<Stat> {
         let stat = file.stat()?;
+        self.confirm_written(file, &stat)?;
         let is_fresh = self.describes(&stat) && self.follows_rules(file);
         let needs_start = self.resume.as_ref().is_none_or(|resume| offset < resume.0);
         if is_fresh && !(self.resumed && needs_start) {
@@ -301,8 +308,8 @@ impl FileMask {
         let start = if record.is_some() { settled.saturating_sub(BLOCK as u64) } else { from };
         let history = if record.is_some() { masker.history_of(file.path) } else { Vec::new() };
         let mut pass = Pass::new(&masker.store, scanners, blocks).with_record(record.clone(), history, start)?;
-        let has_grown = matches!(self.checked, Checked::Scanned(_)) && (1..stat.size).contains(&self.stamp.size);
-        let has_grown = has_grown && self.checked_bytes(file).is_some_and(|bytes| bytes.is_end_unchanged());
+        let has_grown = (1..stat.size).contains(&self.stamp.size)
+            && self.checked_bytes(file).is_some_and(|bytes| bytes.is_end_unchanged());
         self.checked = Checked::No;
 
         let (mut captured, mut sniffer, mut tail) = (Vec::new(), Sniffer::default(), Tail::default());

@@ -24,11 +24,27 @@ const LARGEST: u64 = 4 << 20;
 const LARGEST_SEARCHED: u64 = 64 << 20;
 /// One call can make a sparse file of any size, and even the hashes of its holes take time to go through.
 const LARGEST_CONTAINER: u64 = 64 << 30;
+/// A larger file is the agent's only while its times say so.
+const LARGEST_CONFIRMED: u64 = 1 << 30;
 
 impl FileMask {
+    /// Keeps a written file as the agent's if its bytes are the same, whatever its times or an event say. `touch` changes
+    /// none. Nor does a program that the daemon starts, which may be the last to close the agent's file.
+    pub(super) fn confirm_written(&mut self, file: &OpenFile, stat: &Stat) -> Answer<()> {
+        let may_be_same = self.is_written() && self.stamp.size == stat.size && stat.size <= LARGEST_CONFIRMED;
+        if let Some(bytes) = self.checked_bytes(file).filter(|_| may_be_same && !self.describes(stat)) {
+            file.allow_reading(stat.size)?;
+            if bytes.is_unchanged()? {
+                self.stamp = stat.stamp();
+            }
+        }
+        Ok(())
+    }
+
     /// Scans a file that the agent has written, and records the findings in it as the agent's own.
     pub fn record_own_secrets(&mut self, file: &OpenFile) -> Answer<()> {
         let stat = file.stat()?;
+        self.confirm_written(file, &stat)?;
         self.record_findings(file, stat)?;
         file.masker.known.unsearched.lock().remove(&stat.id);
         Ok(())

@@ -73,7 +73,7 @@ impl Content {
         };
         if self.doubted.swap(false, Ordering::AcqRel) {
             self.changed_outside.store(true, Ordering::Relaxed);
-            mask.doubt();
+            mask.doubt_stamp();
         }
         Ok(mask)
     }

@@ -1,6 +1,7 @@
 //! However a masked file is saved, it keeps its real values; an emptied one is the agent's own.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
 use crate::common::{Shop, app_yml, assert_no_secret, env_key, hidden_value, isolated, noise, token};
@@ -120,6 +121,27 @@ fn what_the_agent_wrote_reads_back_as_written() {
         shop.outside(&format!("echo other: {} >> test.yml", token())).ok();
         assert!(shop.read_view("test.yml").contains(&fake));
         assert_no_secret(shop.read_view("test.yml"));
+    });
+}
+
+/// The first of these also stands for a program that the daemon starts, which closes its copy of every open file.
+#[test]
+fn it_stays_the_agents_own_when_another_process_changes_none_of_its_bytes() {
+    isolated(|shop| {
+        shop.mount();
+        let changes = [": >> $f", "touch $f", "chmod 600 $f", "cat $f > ~/copy; cat ~/copy > $f"];
+        for (seed, (change, remount)) in (40..).zip(changes.iter().flat_map(|it| [(it, false), (it, true)])) {
+            let (name, test) = (format!("{seed}.yml"), format!("token: {}_{}\n", "ghp", noise(seed, 36)));
+            // Nothing is recorded of a file while it is open.
+            let mut open = fs::File::create(shop.view.join(&name)).unwrap();
+            open.write_all(test.as_bytes()).unwrap();
+            shop.outside(&format!("f={name}; {change}")).ok();
+            if remount {
+                drop(open);
+                shop.remount();
+            }
+            assert_eq!(shop.read_view(&name), test, "{change}");
+        }
     });
 }
 
