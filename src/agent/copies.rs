@@ -10,11 +10,10 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::RenameFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Spot, listing};
-use crate::backing::{self, Draft, Tree, present};
+use crate::backing::{self, Draft, Errno, Stat, Tree, present};
 use crate::error::{Context, Error, Result};
 use crate::mask::Masker;
 use crate::policy::Policy;
@@ -220,10 +219,11 @@ impl<'a> Copies<'a> {
         if let Some(real) = real {
             draft.file.set_times(FileTimes::new().set_modified(real.modified()?))?;
         }
-        if self.own_stamp(file) != old {
-            return Err(io::Error::other("a running agent has just changed its copy"));
+        let there = present(Stat::at(&dir, name))?;
+        match if self.own_stamp(file) == old { draft.finish_over(name, there) } else { Err(Errno::AGAIN) } {
+            Err(Errno::AGAIN) => Err(io::Error::other("a running agent has just changed its copy")),
+            finished => Ok(finished?),
         }
-        Ok(draft.finish(name, RenameFlags::empty())?)
     }
 
     pub fn remove_own(&self, file: &File) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! The one route to real files: relative to a directory descriptor, and never through a symlink.
 
+mod replace;
 mod stat;
 mod walk;
 pub(crate) mod watch;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, FileType, Mode, OFlags, RawDir, ResolveFlags};
 pub(crate) use rustix::io::Errno;
 
+pub(crate) use replace::{Draft, replace, replace_if};
 pub(crate) use stat::{FileId, Stamp, Stat};
 
 pub(crate) type Io<T> = Result<T, Errno>;
@@ -128,29 +130,6 @@ impl Tree {
     pub fn read(&self, path: &Path, limit: u64) -> Io<Vec<u8>> {
         read_whole(&self.file(path, OFlags::RDONLY)?, limit)
     }
-
-    /// Puts `content` at `path` whole or not at all, durably.
-    pub fn replace(&self, path: &Path, content: &[u8], mode: u32) -> Io<()> {
-        self.replace_if(path, content, mode, || true)
-    }
-
-    /// As [`Self::replace`], but it fails with EAGAIN unless `is_wanted` holds at the last moment. That is for a file
-    /// which another program may write meanwhile.
-    pub fn replace_if(&self, path: &Path, content: &[u8], mode: u32, is_wanted: impl FnOnce() -> bool) -> Io<()> {
-        let (dir, name) = self.make_parent(path)?;
-        let draft = Draft::new(dir.as_fd(), mode)?;
-        write_all_at(&draft.file, content, 0)?;
-        if let Some(old) = present(Stat::at(&dir, name))? {
-            // Only root can give a file away, and only root needs to.
-            let _ = std::os::unix::fs::fchown(&draft.file, Some(old.uid), Some(old.gid));
-        }
-        fs::fsync(&draft.file)?;
-        if !is_wanted() {
-            return Err(Errno::AGAIN);
-        }
-        draft.finish(name, fs::RenameFlags::empty())?;
-        fs::fsync(self.open_dir(split(path)?.0)?)
-    }
 }
 
 impl AsFd for Tree {
@@ -168,43 +147,6 @@ pub(crate) fn read_following_links(file: &Path, limit: u64) -> std::io::Result<V
     let mut content = Vec::new();
     File::from(fs::open(file, flags, Mode::empty())?).take(limit).read_to_end(&mut content)?;
     Ok(content)
-}
-
-/// As [`Tree::replace`], for a file that is named by its whole path and whose directory exists.
-pub(crate) fn replace(file: &Path, content: &[u8], mode: u32) -> Io<()> {
-    replace_if(file, content, mode, || true)
-}
-
-pub(crate) fn replace_if(file: &Path, content: &[u8], mode: u32, is_wanted: impl FnOnce() -> bool) -> Io<()> {
-    let (dir, name) = split(file)?;
-    Tree::at(dir)?.replace_if(Path::new(name), content, mode, is_wanted)
-}
-
-/// A file under a name that the view never serves, removed unless it is finished.
-pub(crate) struct Draft<'a> {
-    dir: BorrowedFd<'a>,
-    name: String,
-    pub file: File,
-}
-
-impl<'a> Draft<'a> {
-    pub fn new(dir: BorrowedFd<'a>, mode: u32) -> Io<Self> {
-        let name = format!(".{}{OWN_SUFFIX}", hex::encode(random::<8>()?));
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let draft = Self { dir, file: fs::openat(dir, &name, flags, Mode::RUSR | Mode::WUSR)?.into(), name };
-        fs::fchmod(&draft.file, Mode::from_raw_mode(mode & 0o777))?;
-        Ok(draft)
-    }
-
-    pub fn finish(&self, name: &OsStr, flags: fs::RenameFlags) -> Io<()> {
-        rename((self.dir, self.name.as_ref()), (self.dir, name), flags)
-    }
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        let _ = fs::unlinkat(self.dir, &self.name, fs::AtFlags::empty());
-    }
 }
 
 /// Renames an entry. `NOREPLACE` also works where the filesystem lacks it, as 9p, NFS and many FUSE filesystems do.
