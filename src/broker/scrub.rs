@@ -67,7 +67,9 @@ impl Scrubber {
         }
         let Some(longest) = lowered.iter().map(|value| value.expose().len()).max() else { return Ok(None) };
         let has_odd_characters = spellings.iter().flat_map(Secret::expose).any(|&byte| !is_in_tokens(byte));
+        // A prefilter skips to a value's rarest bytes. That is slow in base64, and the time would hint at those bytes.
         let spellings = AhoCorasick::builder()
+            .prefilter(false)
             .match_kind(MatchKind::LeftmostLongest)
             .build(spellings.iter().map(Secret::expose))?;
         Ok(Some(Self { spellings, replacements, lowered, most_held: MOST_GROWTH * longest, has_odd_characters }))
