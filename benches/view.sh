@@ -27,7 +27,7 @@ mkdir -p "$dir"/{mount,bindfs,config/veilfs} "$tools"
 export XDG_CONFIG_HOME=$dir/config npm_config_cache=$tools/npm-cache npm_config_update_notifier=false
 # A sandbox drops these, so the other sides must not have them either.
 unset CARGO_TARGET_DIR "${!PYTHON@}"
-pnpm="$tools/node_modules/.bin/pnpm install --silent --ignore-scripts --store-dir $tools/pnpm-store --cache-dir $tools/pnpm-cache"
+pnpm="env TMPDIR=$tools $tools/node_modules/.bin/pnpm install --silent --ignore-scripts --store-dir $tools/pnpm-store --cache-dir $tools/pnpm-cache"
 printf '[paths]\nprivate = ["/scratch/"]\n[sandbox]\nwrite = ["%s"]\n' "$tools" >"$dir/config/veilfs/config.toml"
 printf '{"network": {"allowedDomains": [], "deniedDomains": []},
   "filesystem": {"denyRead": [".env"], "allowWrite": [".", "%s"], "denyWrite": []}}' "$tools" >"$dir/srt.json"
@@ -164,7 +164,8 @@ part_files() {
 
 part_big() {
     project=$dir/files
-    (set +o pipefail; while cat "$tools/5000.tar"; do :; done 2>/dev/null | head -c 512M >"$project/big")
+    # With no first line, this would be a damaged archive, which the view withholds.
+    (set +o pipefail; while echo && cat "$tools/5000.tar"; do :; done 2>/dev/null | head -c 512M >"$project/big")
     warm=1 row "512 MiB read, warm" 'dd if=big of=/dev/null bs=1M'
     rm "$project/big"
     before='rm -f written' row "512 MiB write" 'dd if=/dev/zero of=written bs=1M count=512'

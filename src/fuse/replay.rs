@@ -115,6 +115,8 @@ impl Replays {
                 // A listing makes the kernel doubt the directory's attributes, for which the next walk would ask.
                 let _ = view.stat(&dir);
             }
+            // The start and this walk have freed several megabytes of lists and outgrown tables.
+            crate::sys::memory::give_back();
         })?;
         let _ = done.recv_timeout(ROOT_WAIT).and_then(|()| done.recv_timeout(WARM_WAIT));
         Ok(())

@@ -6,6 +6,7 @@ pub(crate) mod connection;
 pub(crate) mod fanotify;
 pub(crate) mod lease;
 pub(crate) mod listener;
+pub(crate) mod memory;
 pub(crate) mod process;
 pub(crate) mod sentry;
 pub(crate) mod thread;
