@@ -111,6 +111,8 @@ impl Tree {
     pub fn stat(&self, path: &Path) -> Io<Stat> {
         match path.file_name() {
             Some(name) if name == path.as_os_str() => Stat::at(&self.root, name),
+            // Opening `.` would need the right to enter the root.
+            None if path.as_os_str().is_empty() => Stat::of(&self.root),
             _ => Stat::of(self.locate(path)?),
         }
     }
@@ -248,4 +250,28 @@ pub(crate) fn read_whole(file: &File, limit: u64) -> Io<Vec<u8>> {
 
 pub(crate) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> Io<()> {
     std::os::unix::fs::FileExt::write_all_at(file, bytes, offset).map_err(errno)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+    use super::*;
+
+    /// A new mount's root has the mode 000 until the kernel has kept its attributes, and the start must get past that.
+    #[test]
+    fn a_root_that_cannot_be_entered_still_has_attributes() {
+        let dir = tempfile::tempdir().unwrap();
+        let tree = Tree::at(dir.path()).unwrap();
+        fs::chmod(dir.path(), Mode::empty()).unwrap();
+        // Capabilities belong to a thread, and would let root in.
+        let unprivileged = std::thread::spawn(move || {
+            let sets = CapabilitySets { effective: CapabilitySet::empty(), ..capabilities(None).unwrap() };
+            set_capabilities(None, sets).unwrap();
+            (tree.dir(Path::new("")).err(), tree.stat(Path::new("")).map(|stat| stat.permissions()))
+        });
+        let found = unprivileged.join().unwrap();
+        fs::chmod(dir.path(), Mode::RWXU).unwrap();
+        assert_eq!(found, (Some(Errno::ACCESS), Ok(0)));
+    }
 }
