@@ -269,13 +269,21 @@ impl Nodes {
             }
     }
 
-    /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`.
-    pub fn intern(&mut self, parent: NodeId, name: &OsStr, stat: &Stat, layer: Layer) -> NodeId {
+    /// Whether the inode number of `stat` belongs to a node that does not have this name.
+    pub fn has_elsewhere(&self, parent: NodeId, name: &OsStr, stat: &Stat) -> bool {
+        let id = self.id_of(stat.id);
+        self.nodes.contains_key(&id) && self.child(parent, name) != Some(id)
+    }
+
+    /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`. A file that `has_left`
+    /// gets a node of its own, since its inode number may be another file's by now.
+    pub fn intern(&mut self, parent: NodeId, name: &OsStr, stat: &Stat, layer: Layer, has_left: bool) -> NodeId {
         let named = self.child(parent, name);
         let is_private = |id: &NodeId| self.nodes.get(id).is_some_and(|node| node.layer == Layer::Private);
         let mut id = match (layer, named.filter(is_private)) {
             (Layer::Private, Some(id)) => id,
             (Layer::Private, None) => self.unused_id(),
+            _ if has_left => self.unused_id(),
             _ => self.id_of(stat.id),
         };
         let is_known = layer != Layer::Private && id != ROOT && self.nodes.contains_key(&id);

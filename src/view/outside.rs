@@ -235,7 +235,11 @@ impl View {
             self.withdraw(&path);
         }
 
-        let mut nodes = self.nodes.lock();
+        let mut naming = match dir.zip(entry) {
+            Some((dir, entry)) => self.begin_naming(dir, name, &path, entry),
+            None => self.nodes.lock().into(),
+        };
+        let (nodes, has_left) = (&mut naming.nodes, naming.has_left);
         let named = dir.and_then(|dir| nodes.child(dir, name));
         let current = entry.and_then(|entry| match entry.layer {
             Layer::Private => named.filter(|&id| nodes.get(id).is_ok_and(|node| node.layer == Layer::Private)),
@@ -247,7 +251,8 @@ impl View {
             {
                 content.doubted.store(true, Ordering::Release);
             }
-            if let Some(dir) = dir.filter(|_| named != current && nodes.is_same_file(id, &entry.stat, false)) {
+            let has_arrived = named != current && !has_left && nodes.is_same_file(id, &entry.stat, false);
+            if let Some(dir) = dir.filter(|_| has_arrived) {
                 nodes.link(id, dir, name, !entry.stat.is_dir() && entry.stat.nlink > 1);
             }
             self.notify(if change.written() || renamed { Notice::Content(id) } else { Notice::Attrs(id) });
@@ -264,7 +269,7 @@ impl View {
                 Notice::Gone { parent, name: name.clone(), node }
             });
         }
-        drop(nodes);
+        drop(naming);
         if renamed || gone.is_some() {
             self.notify(Notice::Name { parent, name: name.clone() });
             self.notify(Notice::Content(parent));

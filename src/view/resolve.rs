@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use parking_lot::MutexGuard;
 use rustix::fs::FileType;
 
 use super::View;
@@ -20,6 +21,21 @@ use crate::fault::{Answer, Fault, Wait};
 use crate::mask::is_git_path;
 use crate::policy::paths::{Cover, Verdict};
 use crate::text::shown_bytes;
+
+/// The locked node table, while an entry gets its name.
+pub(super) struct Naming<'a> {
+    pub nodes: MutexGuard<'a, Nodes>,
+    /// The name no longer leads to the entry's file.
+    pub has_left: bool,
+    /// It is closed after the lock has been released, since that may delete the file.
+    _held: Option<OwnedFd>,
+}
+
+impl<'a> From<MutexGuard<'a, Nodes>> for Naming<'a> {
+    fn from(nodes: MutexGuard<'a, Nodes>) -> Self {
+        Self { nodes, has_left: false, _held: None }
+    }
+}
 
 /// A file as the view shows it.
 #[derive(Clone, Copy)]
@@ -188,16 +204,32 @@ impl View {
         Ok(path)
     }
 
+    /// Locks the node table in order to give `entry` its name.
+    ///
+    /// Since `entry` was found, its file may have been deleted and its inode number given to a file that the agent has
+    /// open. That node must not get this name, or writes to it would restore the values of the wrong path. So before a
+    /// node changes its name, the file is found once more and held, which keeps its number from being used again.
+    pub(super) fn begin_naming(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry) -> Naming<'_> {
+        let nodes = self.nodes.lock();
+        if entry.layer == Layer::Private || !nodes.has_elsewhere(parent, name, &entry.stat) {
+            return nodes.into();
+        }
+        drop(nodes);
+        let is_it = |fd: &OwnedFd| Stat::of(fd).is_ok_and(|now| now.id == entry.stat.id);
+        let held = self.tree(entry.layer).locate(path).ok().filter(is_it);
+        Naming { nodes: self.nodes.lock(), has_left: held.is_none(), _held: held }
+    }
+
     /// Hands `entry` to the kernel, which will forget it in time.
     pub(super) fn enter(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry) -> Answer<Attr> {
         // A directory is watched before the kernel can cache anything in it.
         let watched = entry.stat.is_dir()
             && !(entry.layer == Layer::PrivateDir && self.is_mounted_over(path))
             && self.outside.watch(self.tree(entry.layer), path, &entry.stat);
-        let mut nodes = self.nodes.lock();
-        let id = nodes.intern(parent, name, &entry.stat, entry.layer);
+        let Naming { ref mut nodes, has_left, .. } = self.begin_naming(parent, name, path, entry);
+        let id = nodes.intern(parent, name, &entry.stat, entry.layer, has_left);
         nodes.get_mut(id)?.watched = watched;
-        let mut attr = self.attr(&mut nodes, id, entry.stat, entry.has_copy)?;
+        let mut attr = self.attr(nodes, id, entry.stat, entry.has_copy)?;
         if entry.layer == Layer::PrivateDir && nodes.get(parent)?.layer == Layer::Project {
             // Nothing reports it when another mount removes this directory, or a rename above it ends its privacy.
             attr.ttl = UNWATCHED_TTL;

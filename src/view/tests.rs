@@ -1,4 +1,4 @@
-//! The model test, on the view alone with no mount.
+//! The model test and others, on the view alone with no mount.
 
 #[path = "../../tests/view/model.rs"]
 mod model;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, OFlags, RenameFlags};
 
 use super::ids::ROOT;
+use super::resolve::Resolved;
 use super::{Caller, Changes, HandleId, Lookup, NodeId, Options, Outside, SetIds, View};
 use crate::audit::Log;
 use crate::fault::Wait;
@@ -223,4 +224,20 @@ fn own_tokens_read_back_after_any_change_across_blocks() {
             assert!(driver.read("notes") == expected, "seed {seed}, step {step}");
         }
     }
+}
+
+/// A lookup or an event finds a file, the user deletes it, and the agent's new file gets its inode number.
+#[test]
+fn attributes_that_come_late_do_not_rename_an_open_file() {
+    let Unmounted { view, caller, project, .. } = &Unmounted::new(&Policy::defaults().unwrap(), Guards::All);
+    fs::write(project.root.join("app.yml"), "").unwrap();
+    let (draft, _open) = view.create(caller, ROOT, "draft".as_ref(), 0o644, OFlags::WRONLY).unwrap();
+    let Ok(Resolved::Entry(late)) = view.resolve(Path::new("draft")) else { panic!("the draft is missing") };
+    let found = view.enter(ROOT, "app.yml".as_ref(), Path::new("app.yml"), &late).unwrap();
+    assert_eq!(view.nodes.lock().path(draft.node).ok(), Some("draft".into()));
+    assert_ne!(found.node, draft.node);
+
+    // A real move is still followed.
+    fs::rename(project.root.join("draft"), project.root.join("app.yml")).unwrap();
+    assert_eq!(view.enter(ROOT, "app.yml".as_ref(), Path::new("app.yml"), &late).unwrap().node, draft.node);
 }
