@@ -112,7 +112,8 @@ impl Store {
             } else {
                 inner.rewrite(&lock, &FxHashSet::default())?
             }
-            Ok(inner)
+            // Earlier sessions may have left any amount that is outdated.
+            Ok(Inner { rewritten_size: 0, ..inner })
         };
         let inner = load().map_err(|cause| Error::new(ErrorKind::State, advice(&dir, &cause)))?;
         Ok(Self { key: inner.contents.key, inner: Mutex::new(inner), dir })
@@ -237,5 +238,21 @@ fn advice(dir: &Path, cause: &Unreadable) -> String {
              (the whole file, if it is line 1). Your project is intact; then check with `veilfs scan` that the secrets \
              in files the agent has edited are still found"
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_sessions_do_not_let_the_journal_grow_for_ever() {
+        let dir = tempfile::tempdir().unwrap();
+        let state = State::at(dir.path().join("state"));
+        for _ in 0..16 {
+            let store = Store::open(&state).unwrap();
+            store.update(|_, batch| batch.text(TextId(1), vec![b'a'; SLACK as usize / 8])).unwrap();
+            assert!(store.inner.lock().journal.length <= SLACK);
+        }
     }
 }
