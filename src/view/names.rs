@@ -299,9 +299,12 @@ impl View {
     /// If the node lives on as another file, the `superseded` one is held only so that its inode number is not reused.
     pub(super) fn keep_remains(&self, parent: NodeId, name: &OsStr, path: &Path, entry: &Entry, superseded: bool) {
         let id = self.nodes.lock().child(parent, name);
-        if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).locate(path)) {
+        // Another process may have replaced the file since `entry` was found.
+        if let (Some(id), Ok(fd)) = (id, self.tree(entry.layer).locate(path))
+            && let Ok(stat) = Stat::of(&fd)
+        {
             let mut nodes = self.nodes.lock();
-            if entry.layer == Layer::Private || nodes.get(id).is_ok_and(|node| node.is(&entry.stat)) {
+            if entry.layer == Layer::Private || nodes.get(id).is_ok_and(|node| node.is(&stat)) {
                 nodes.keep(id, Remains { fd, path: (!superseded).then(|| path.to_owned()) });
             }
         }

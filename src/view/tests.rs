@@ -241,3 +241,16 @@ fn attributes_that_come_late_do_not_rename_an_open_file() {
     fs::rename(project.root.join("draft"), project.root.join("app.yml")).unwrap();
     assert_eq!(view.enter(ROOT, "app.yml".as_ref(), Path::new("app.yml"), &late).unwrap().node, draft.node);
 }
+
+/// A node that holds a file counts as keeping its inode number, so a later file with that number would pass for it.
+#[test]
+fn a_node_never_holds_the_file_that_has_replaced_its_own() {
+    let driver = Unmounted::new(&Policy::defaults().unwrap(), Guards::All);
+    let (view, root, path) = (&driver.view, &driver.project.root, Path::new("app.yml"));
+    ["app.yml", "draft"].iter().for_each(|name| fs::write(root.join(name), name).unwrap());
+    let id = driver.node(path).unwrap();
+    let Ok(Resolved::Entry(late)) = view.resolve(path) else { panic!("the file is missing") };
+    fs::rename(root.join("draft"), root.join(path)).unwrap();
+    view.keep_remains(ROOT, path.as_os_str(), path, &late, false);
+    assert!(view.nodes.lock().remains(id).is_none());
+}
