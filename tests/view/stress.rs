@@ -50,6 +50,7 @@ struct Daemon {
 struct Side<'a> {
     dir: PathBuf,
     daemon: &'a Daemon,
+    is_user: bool,
     rng: Rng,
     /// For each file, the entries as this side knows them.
     known: Vec<Vec<String>>,
@@ -77,9 +78,17 @@ impl Side<'_> {
         match self.rng.u8(..8) {
             0..=3 => {
                 // One call, since a second could continue with another version.
-                let mut page = [0; 4096];
-                let count = fs::File::open(&path)?.read(&mut page)?;
-                self.check(file, &String::from_utf8_lossy(&page[..count]));
+                let read = || -> io::Result<String> {
+                    let mut page = [0; 4096];
+                    let count = fs::File::open(&path)?.read(&mut page)?;
+                    Ok(String::from_utf8_lossy(&page[..count]).into())
+                };
+                let mut text = read()?;
+                // On ext4, a read during a write can mix two versions at any byte. Only what is stored is read twice alike.
+                while self.is_user && !FILES[file].contains("renamed") && std::mem::replace(&mut text, read()?) != text
+                {
+                }
+                self.check(file, &text);
             }
             4 => assert!(fs::metadata(&path)?.is_file()),
             _ if FILES[file].contains("renamed") => {
@@ -131,6 +140,7 @@ fn two_mounts_and_the_user_work_through_kills_with_no_leak_wrong_byte_or_stray_e
         let side = |seed, dir: &Path, daemon, known: &[Vec<String>]| Side {
             dir: dir.into(),
             daemon,
+            is_user: dir == shop.real,
             rng: Rng::with_seed(seed),
             known: known.into(),
         };
