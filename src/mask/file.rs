@@ -6,11 +6,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::blocks::{self, BLOCK, Forecast, Hashes};
 use super::checked::{CheckedBytes, room};
 use super::masker::Masker;
 use super::open_file::{OpenFile, QUICK};
+use super::overwrite::{self, Change, Writes};
 use super::pass::{Content, Pass, Scanned, Searches};
 use super::saved::Saved;
 use super::spans::{overlapping, overlay};
@@ -80,6 +82,7 @@ pub(crate) struct FileMask {
     unopened: Option<&'static str>,
     /// The last span covers an end that another process may still be writing.
     unfinished: Option<(Doubt, Growth)>,
+    writes: Writes,
 }
 
 impl FileMask {
@@ -185,7 +188,8 @@ impl FileMask {
 
     /// Whether the file is known, without reading it, to have no masked span.
     pub fn is_clean(&self, masker: &Masker, stat: &Stat) -> bool {
-        self.describes(stat) && self.rule().is_none() && !self.resumed && self.is_by_latest_engine(masker)
+        let is_whole = !self.resumed && !self.writes.is_mixed;
+        self.describes(stat) && self.rule().is_none() && is_whole && self.is_by_latest_engine(masker)
     }
 
     fn is_by_latest_engine(&self, masker: &Masker) -> bool {
@@ -216,6 +220,7 @@ impl FileMask {
             return;
         };
         self.stamp = after.stamp();
+        self.writes.is_mixed &= after.size > 0;
         if let Checked::Scanned(hashes) | Checked::Written(hashes) = &mut self.checked {
             self.checked = Checked::Written(std::mem::take(hashes).after(change));
         }
@@ -235,11 +240,11 @@ impl FileMask {
         if self.describes(stat) && self.follows_rules(file) { Ok(()) } else { self.scan(file, None, 0..0).map(drop) }
     }
 
-    /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`. A withheld file has none.
-    pub fn read_anew(&mut self, file: &OpenFile, size: u64) -> Answer<Vec<u8>> {
+    /// Scans the file whatever is known of it, and returns the view's bytes of its first `size`, if they may be served.
+    pub fn read_anew(&mut self, file: &OpenFile, size: u64) -> Answer<Option<Vec<u8>>> {
         let mut bytes = self.scan(file, None, 0..size)?;
         overlay(&self.spans, 0, &mut bytes);
-        Ok(bytes)
+        Ok((self.withheld().is_none() && !self.writes.is_mixed).then_some(bytes))
     }
 
     /// Makes the spans true before an edit from `offset` on, and returns the file's attributes. A file that another process
@@ -310,7 +315,7 @@ impl FileMask {
         let mut pass = Pass::new(&masker.store, scanners, blocks).with_record(record.clone(), history, start)?;
         let has_grown = (1..stat.size).contains(&self.stamp.size)
             && self.checked_bytes(file).is_some_and(|bytes| bytes.is_end_unchanged());
-        self.checked = Checked::No;
+        let (before, was_at_rest) = (std::mem::take(&mut self.checked), overwrite::is_at_rest(file.fd, &stat));
 
         let (mut captured, mut sniffer, mut tail) = (Vec::new(), Sniffer::default(), Tail::default());
         let mut feed = |pass: &mut Pass, range: Range<u64>| {
@@ -329,7 +334,9 @@ impl FileMask {
             resume = Some(Box::new(Resume(size, pass.checkpoint())));
             size = feed(&mut pass, size..stat.size)?;
         }
-        if held.is_none() && !has_values && file.stat()?.stamp() != stat.stamp() {
+        let now = file.stat()?;
+        let is_disturbed = now.stamp() != stat.stamp();
+        if held.is_none() && !has_values && is_disturbed {
             drop(masker.store.current()?);
             if file.has_stored_values(&stat) {
                 // Another mount began to edit the file during the scan, and may have taken a value's context away.
@@ -355,18 +362,26 @@ impl FileMask {
         };
         let mut unfinished = None;
         if format.is_none() && tail.is_open() && size > 0 {
-            let now = file.stat()?;
-            let growth = if has_grown || now.stamp() != stat.stamp() { Growth::Seen } else { Growth::NotSeen };
+            let growth = if has_grown || is_disturbed { Growth::Seen } else { Growth::NotSeen };
             let doubt = file.doubt_of_end(&now, growth).filter(|&doubt| tail.mask(file, size, doubt, &mut spans));
             unfinished = doubt.map(|doubt| (doubt, growth));
         }
+        let keeps =
+            |count: u64| before.hashes().is_some_and(|it| it.agree(0, blocks.iter().copied().take(count as usize)));
+        let change = match self.stamp.size {
+            old if old == size && keeps(old) => Change::None,
+            old if has_grown && keeps(old / BLOCK as u64) => Change::Appended,
+            _ => Change::Other,
+        };
+        let has_values = || !spans.is_empty() || !self.spans.is_empty() || masker.restores_at(file.path);
+        let writes = self.writes.after_scan(file.fd, was_at_rest && !is_disturbed, change, has_values);
         let mut saved = self.saved.take().filter(|_| from > 0);
         saved
             .iter_mut()
             .for_each(|it| it.rescanned_from = Some(it.rescanned_from.map_or(settled, |it| it.min(settled))));
         let (checked, engine, resumed) = (Checked::Scanned(blocks.into()), Some(engine), from > 0);
         *self = Self { checked, stamp: stat.stamp(), spans, engine, resume, resumed, saved, record, ..Self::default() };
-        (self.stamp.size, self.stale_pages) = (size, true);
+        (self.stamp.size, self.stale_pages, self.writes) = (size, true, writes);
         (self.is_container, self.unopened, self.unfinished) = (format.is_some(), unopened, unfinished);
         if !self.spans.is_empty() && size < RESUMABLE {
             // The user may rewrite the file between the agent's read and its save, which must still get these values.
@@ -404,6 +419,7 @@ impl FileMask {
         let (Some(bytes), Some(resume)) = (self.checked_bytes(file), &self.resume) else { return 0 };
         let appended = self.follows_rules(file)
             && stat.size >= bytes.size.max(resume.0)
+            && (stat.size > bytes.size || !self.writes.is_mixed)
             && (wanted.is_empty() || wanted.start >= resume.0)
             && bytes.is_end_unchanged();
         if appended { resume.0 } else { 0 }
@@ -411,6 +427,18 @@ impl FileMask {
 
     /// Puts the view's bytes of `range` in `buffer`, and returns where in it they are.
     pub fn read(&mut self, file: &OpenFile, range: Range<u64>, buffer: &mut Vec<u8>) -> Answer<Range<usize>> {
+        let mut began = None;
+        loop {
+            let place = self.read_as_scanned(file, range.clone(), buffer)?;
+            if !self.writes.is_mixed {
+                return Ok(place);
+            }
+            self.writes.wait(file.fd, self.stamp.size, *began.get_or_insert_with(Instant::now), file.wait)?;
+            self.scan(file, None, 0..0)?;
+        }
+    }
+
+    fn read_as_scanned(&mut self, file: &OpenFile, range: Range<u64>, buffer: &mut Vec<u8>) -> Answer<Range<usize>> {
         let may_have_grown = range.end > self.stamp.size && self.checked.hashes().is_some();
         if !self.follows_rules(file) || may_have_grown || self.withheld().is_some() {
             self.refresh(file, &file.stat()?)?;

@@ -6,9 +6,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::OFlags;
-
 use super::open_file::OpenFile;
+use super::overwrite::can_write;
 use super::restorable::SHORTEST;
 use super::spans::filler;
 use crate::backing::Stat;
@@ -50,8 +49,7 @@ impl OpenFile<'_> {
         let age = changed.elapsed().unwrap_or_default();
         let name = self.path.file_name().unwrap_or_default().as_bytes();
         let is_log = name.split(|&byte| byte == b'.').skip(1).any(|part| [&b"log"[..], b"out", b"err"].contains(&part));
-        // A descriptor of the view's own that can write would count as a writer too.
-        let has_writer = || match rustix::fs::fcntl_getfl(self.fd).is_ok_and(|flags| flags.contains(OFlags::RDWR)) {
+        let has_writer = || match can_write(self.fd) {
             true => is_log || age < PAUSE,
             false => (is_log || age < LOG_PAUSE) && lease::has_writer(self.fd).unwrap_or(age < PAUSE),
         };

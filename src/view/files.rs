@@ -195,11 +195,9 @@ impl View {
     ) -> Answer<()> {
         let fits = (1..=SENT_AHEAD).contains(&stat.size) && stat.nlink > 0;
         let Some(cache) = self.cache.get().filter(|_| fits) else { return Ok(()) };
-        let bytes = mask.read_anew(open, stat.size)?;
+        let Some(bytes) = mask.read_anew(open, stat.size)? else { return Ok(()) };
         // The kernel would take a longer content for the file's new size.
-        let agreed = mask.withheld().is_none()
-            && mask.describes(stat)
-            && self.nodes.lock().get(id)?.size_and_time == size_and_time(stat);
+        let agreed = mask.describes(stat) && self.nodes.lock().get(id)?.size_and_time == size_and_time(stat);
         // The notice of an outside write may have overtaken these pages. Then the open drops them.
         if agreed && cache.fill(id, &bytes) && !content.doubted.load(Ordering::Acquire) {
             mask.take_stale_pages();

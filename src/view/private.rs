@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, RenameFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, OFlags, RenameFlags, Timespec, Timestamps};
 
 use super::View;
 use super::resolve::Entry;
 use crate::backing::{self, Draft, Errno, Io, OWN_SUFFIX, Stat, Tree, present};
-use crate::mask::{MAX_SHOWN, Writable};
+use crate::mask::{MAX_SHOWN, Writable, read_at_rest};
 
 /// The overlay's note of what the copy at `path` started as, if it did not start empty.
 pub(crate) fn base_of(path: &Path) -> PathBuf {
@@ -43,7 +43,7 @@ impl View {
         let tree = self.masker.tree();
         match present(tree.stat(path))? {
             Some(real) if self.shows_content(path, &real) => {
-                Ok(self.masker.render_protected(path, tree.read(path, MAX_SHOWN)?))
+                Ok(self.masker.render_protected(path, read_at_rest(&tree.file(path, OFlags::RDONLY)?, MAX_SHOWN)?))
             }
             _ => Ok(Vec::new()),
         }

@@ -1,10 +1,11 @@
-//! Where known values come from, that none is lost, and the end of a file that is still being written.
+//! Where known values come from, that none is lost, and files that are still being written.
 
 #[path = "../common/mod.rs"]
 mod common;
 
 mod completeness;
 mod growing;
+mod overwritten;
 mod passwords;
 mod sources;
 
