@@ -7,6 +7,9 @@ use rustix::fs::{self, AtFlags, FileType, StatxFlags, StatxTimestamp, Timespec};
 
 use super::Io;
 
+/// Twice the longest step of the kernel's clock for file times, in nanoseconds.
+const CLOCK_TICK: i128 = 20_000_000;
+
 /// One file, whatever its names. Inode numbers are reused, so the birth time is part of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FileId {
@@ -26,6 +29,8 @@ pub(crate) struct Stamp {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stat {
     pub id: FileId,
+    /// It was taken so soon after the file's birth that a later file could have the same id.
+    pub is_newborn: bool,
     pub mode: u32,
     pub nlink: u32,
     pub uid: u32,
@@ -47,11 +52,13 @@ impl Stat {
     /// The entry `name` of `dir` itself, never what it links to.
     pub fn at(dir: impl AsFd, name: &OsStr) -> Io<Self> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        let asked = jiff::Timestamp::now().as_nanosecond();
         let raw = fs::statx(dir, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
         let time = |time: StatxTimestamp| Timespec { tv_sec: time.tv_sec, tv_nsec: time.tv_nsec.into() };
         let born = if raw.stx_mask & StatxFlags::BTIME.bits() == 0 { 0 } else { nanoseconds(time(raw.stx_btime)) };
         Ok(Self {
             id: FileId { dev: fs::makedev(raw.stx_dev_major, raw.stx_dev_minor), ino: raw.stx_ino, born },
+            is_newborn: asked - i128::from(born) < CLOCK_TICK,
             mode: raw.stx_mode.into(),
             nlink: raw.stx_nlink,
             uid: raw.stx_uid,

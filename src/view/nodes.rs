@@ -31,9 +31,6 @@ const MAX_REMAINS: usize = 128;
 const MAX_HELD: usize = 64;
 const HELD_AFTER_RACE: Duration = Duration::from_secs(1);
 
-/// Twice the longest step of the kernel's clock for file times, in nanoseconds.
-const CLOCK_TICK: i128 = 20_000_000;
-
 /// Outside moves can leave the table with a cycle for a moment.
 const MAX_DEPTH: usize = 1 << 14;
 
@@ -305,8 +302,7 @@ impl Nodes {
         if let Some(node) = self.nodes.get_mut(&id) {
             node.lookups += 1;
             if layer != Layer::Private {
-                (node.file, node.is_newborn) =
-                    (stat.id, jiff::Timestamp::now().as_nanosecond() - i128::from(stat.id.born) < CLOCK_TICK);
+                (node.file, node.is_newborn) = (stat.id, stat.is_newborn);
             }
         }
         if reused || named != Some(id) {

@@ -242,6 +242,29 @@ fn attributes_that_come_late_do_not_rename_an_open_file() {
     assert_eq!(view.enter(ROOT, "app.yml".as_ref(), Path::new("app.yml"), &late).unwrap().node, draft.node);
 }
 
+/// Two files that are made within one step of the kernel's clock can have one inode number and one birth time.
+#[test]
+fn attributes_that_come_late_do_not_make_a_newborn_pass_for_a_later_file() {
+    let Unmounted { view, project, .. } = &Unmounted::new(&Policy::defaults().unwrap(), Guards::All);
+    let (first, second) = (Path::new("first"), Path::new("second"));
+    let find = |path: &Path| match view.resolve(path) {
+        Ok(Resolved::Entry(entry)) => entry,
+        _ => panic!("{path:?} is missing"),
+    };
+    let born = || {
+        fs::write(project.root.join("draft"), "").unwrap();
+        fs::rename(project.root.join("draft"), project.root.join(first)).unwrap();
+        find(first)
+    };
+    let early = std::iter::repeat_with(born).take(1000).find(|entry| entry.stat.is_newborn).expect("no birth times");
+    while find(first).stat.is_newborn {}
+    let node = view.enter(ROOT, first.as_os_str(), first, &early).unwrap().node;
+
+    // A move looks just like such a second file.
+    fs::rename(project.root.join(first), project.root.join(second)).unwrap();
+    assert_ne!(view.enter(ROOT, second.as_os_str(), second, &find(second)).unwrap().node, node);
+}
+
 /// A node that holds a file counts as keeping its inode number, so a later file with that number would pass for it.
 #[test]
 fn a_node_never_holds_the_file_that_has_replaced_its_own() {
