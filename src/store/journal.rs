@@ -130,15 +130,15 @@ impl Journal {
         Ok(())
     }
 
-    /// Replaces the journal with `lines`.
-    pub fn rewrite(&mut self, _: &Lock, lines: &[Line]) -> Io<()> {
+    /// Replaces the journal with lines that [`encode`] has made.
+    pub fn rewrite(&mut self, _: &Lock, lines: &[u8]) -> Io<()> {
         // A draft that a crash left behind would keep values that the user prunes.
         for entry in backing::list(self.tree.open_dir(Path::new(""))?)? {
             if entry.name.to_string_lossy().ends_with(backing::OWN_SUFFIX) {
                 std::fs::remove_file(self.dir.join(entry.name)).map_err(errno)?;
             }
         }
-        self.tree.replace(Path::new(NAME), &encode(lines)?, 0o600)
+        self.tree.replace(Path::new(NAME), lines, 0o600)
     }
 }
 
@@ -150,7 +150,7 @@ fn key_of(journal: &File) -> Option<Secret> {
     }
 }
 
-fn encode(lines: &[Line]) -> Io<Zeroizing<Vec<u8>>> {
+pub(super) fn encode(lines: &[Line]) -> Io<Zeroizing<Vec<u8>>> {
     let mut bytes = Zeroizing::new(Vec::new());
     for line in lines {
         let json = Zeroizing::new(serde_json::to_vec(line).map_err(|_| Errno::IO)?);

@@ -28,7 +28,7 @@ pub(crate) use format::{
 use journal::{Journal, Unreadable};
 pub(crate) use lock::{Lock, bytes as byte_lock};
 
-/// The journal is rewritten once it has grown this much beyond twice its last rewritten size.
+/// The journal is checked for outdated lines once it has grown this much beyond twice its live size.
 const SLACK: u64 = 1 << 20;
 
 const EDIT_LOCK: &str = "edit-lock";
@@ -37,7 +37,8 @@ struct Inner {
     journal: Journal,
     contents: Contents,
     seed: Secret,
-    rewritten_size: u64,
+    /// The length that the journal would have had if written anew, when that was last known.
+    live_size: u64,
 }
 
 impl Inner {
@@ -45,7 +46,7 @@ impl Inner {
         for line in self.journal.catch_up(lock)? {
             if let Line::Store { key, .. } = &line {
                 self.seed = key.clone();
-                self.rewritten_size = self.journal.length;
+                self.live_size = self.journal.length;
             }
             self.contents.apply(line);
         }
@@ -54,6 +55,24 @@ impl Inner {
 
     /// Writes the journal anew with only what is still referred to.
     fn rewrite(&mut self, lock: &Lock, forget: &FxHashSet<ValueId>) -> Result<(), Unreadable> {
+        self.journal.rewrite(lock, &journal::encode(&self.live_lines(forget))?)?;
+        self.catch_up(lock)
+    }
+
+    /// Writes the journal anew if most of it is outdated.
+    fn compact(&mut self, lock: &Lock) -> Result<(), Unreadable> {
+        if self.journal.length > 2 * self.live_size + SLACK {
+            let live = journal::encode(&self.live_lines(&FxHashSet::default()))?;
+            self.live_size = live.len() as u64;
+            if self.journal.length > 2 * self.live_size {
+                self.journal.rewrite(lock, &live)?;
+                self.catch_up(lock)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn live_lines(&self, forget: &FxHashSet<ValueId>) -> Vec<Line> {
         let contents = &self.contents;
         let mut files: Vec<(Key, Record)> =
             contents.files.iter().map(|(at, record)| (at.clone(), Record::clone(record))).collect();
@@ -79,8 +98,7 @@ impl Inner {
         lines.extend(files.into_iter().map(|(at, record)| Line::File { at, record }));
         lines.extend(contents.known.iter().cloned().map(Line::Known));
         lines.extend(contents.bindings.all.iter().cloned().map(Line::Bound));
-        self.journal.rewrite(lock, &lines)?;
-        self.catch_up(lock)
+        lines
     }
 }
 
@@ -105,7 +123,7 @@ impl Store {
                 journal,
                 contents: Contents::default(),
                 seed: Secret::new(backing::random::<32>()?),
-                rewritten_size: 0,
+                live_size: 0,
             };
             if inner.journal.exists()? {
                 inner.catch_up(&lock)?
@@ -113,7 +131,7 @@ impl Store {
                 inner.rewrite(&lock, &FxHashSet::default())?
             }
             // Earlier sessions may have left any amount that is outdated.
-            Ok(Inner { rewritten_size: 0, ..inner })
+            Ok(Inner { live_size: 0, ..inner })
         };
         let inner = load().map_err(|cause| Error::new(ErrorKind::State, advice(&dir, &cause)))?;
         Ok(Self { key: inner.contents.key, inner: Mutex::new(inner), dir })
@@ -170,10 +188,8 @@ impl Store {
         if !batch.lines.is_empty() {
             inner.journal.append(&lock, &batch.lines, batch.durable)?;
             batch.lines.into_iter().for_each(|line| inner.contents.apply(line));
-            if inner.journal.length > 2 * inner.rewritten_size + SLACK
-                && inner.rewrite(&lock, &FxHashSet::default()).is_err()
-            {
-                inner.rewritten_size = inner.journal.length; // A full disk: the longer journal is as good.
+            if inner.compact(&lock).is_err() {
+                inner.live_size = inner.journal.length; // A full disk: the longer journal is as good.
             }
         }
         Ok((result, inner.contents.revision))
@@ -254,5 +270,19 @@ mod tests {
             store.update(|_, batch| batch.text(TextId(1), vec![b'a'; SLACK as usize / 8])).unwrap();
             assert!(store.inner.lock().journal.length <= SLACK);
         }
+    }
+
+    #[test]
+    fn a_long_journal_with_nothing_outdated_is_not_written_anew() {
+        let dir = tempfile::tempdir().unwrap();
+        let state = State::at(dir.path().join("state"));
+        let add = |byte, length| {
+            let store = Store::open(&state).unwrap();
+            let before = std::fs::File::open(store.dir.join(journal::NAME)).unwrap();
+            store.update(|_, batch| batch.known(Secret::new(vec![byte; length]))).unwrap();
+            assert_eq!(backing::Stat::of(before).unwrap().nlink, 1);
+        };
+        add(b'a', SLACK as usize);
+        add(b'b', 20);
     }
 }
