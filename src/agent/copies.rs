@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Spot, listing};
-use crate::backing::{self, Draft, Errno, Stat, Tree, present};
+use crate::backing::{self, Draft, Errno, Tree, present};
 use crate::error::{Context, Error, Result};
 use crate::mask::Masker;
 use crate::policy::Policy;
@@ -219,8 +219,7 @@ impl<'a> Copies<'a> {
         if let Some(real) = real {
             draft.file.set_times(FileTimes::new().set_modified(real.modified()?))?;
         }
-        let there = present(Stat::at(&dir, name))?;
-        match if self.own_stamp(file) == old { draft.finish_over(name, there) } else { Err(Errno::AGAIN) } {
+        match draft.finish_if(name, || self.own_stamp(file) == old) {
             Err(Errno::AGAIN) => Err(io::Error::other("a running agent has just changed its copy")),
             finished => Ok(finished?),
         }

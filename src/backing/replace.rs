@@ -12,35 +12,24 @@ use super::{Errno, Io, OWN_SUFFIX, Stat, Tree, present, random, rename, split, w
 impl Tree {
     /// Puts `content` at `path` whole or not at all, durably.
     pub fn replace(&self, path: &Path, content: &[u8], mode: u32) -> Io<()> {
-        self.put(path, content, mode, |draft, name, _| draft.finish(name, RenameFlags::empty()))
+        self.put(path, content, mode, |draft, name| draft.finish(name, RenameFlags::empty()))
     }
 
-    /// As [`Self::replace`], for a file which another program may write meanwhile. It fails with EAGAIN if `is_wanted`
-    /// does not hold, or if the file changes after that was asked.
+    /// As [`Self::replace`], for a file which another program may write meanwhile; see [`Draft::finish_if`].
     pub fn replace_if(&self, path: &Path, content: &[u8], mode: u32, is_wanted: impl FnOnce() -> bool) -> Io<()> {
-        self.put(path, content, mode, |draft, name, old| match is_wanted() {
-            true => draft.finish_over(name, old),
-            false => Err(Errno::AGAIN),
-        })
+        self.put(path, content, mode, |draft, name| draft.finish_if(name, is_wanted))
     }
 
-    fn put(
-        &self,
-        path: &Path,
-        content: &[u8],
-        mode: u32,
-        finish: impl FnOnce(&Draft, &OsStr, Option<Stat>) -> Io<()>,
-    ) -> Io<()> {
+    fn put(&self, path: &Path, content: &[u8], mode: u32, finish: impl FnOnce(&Draft, &OsStr) -> Io<()>) -> Io<()> {
         let (dir, name) = self.make_parent(path)?;
         let draft = Draft::new(dir.as_fd(), mode)?;
         write_all_at(&draft.file, content, 0)?;
-        let old = present(Stat::at(&dir, name))?;
-        if let Some(old) = old {
+        if let Some(old) = present(Stat::at(&dir, name))? {
             // Only root can give a file away, and only root needs to.
             let _ = std::os::unix::fs::fchown(&draft.file, Some(old.uid), Some(old.gid));
         }
         fs::fsync(&draft.file)?;
-        finish(&draft, name, old)?;
+        finish(&draft, name)?;
         fs::fsync(self.open_dir(split(path)?.0)?)
     }
 }
@@ -76,8 +65,13 @@ impl<'a> Draft<'a> {
         rename((self.dir, self.name.as_ref()), (self.dir, name), flags)
     }
 
-    /// Takes the place of `old`, which was at `name`. It fails with EAGAIN if something else is there by now.
-    pub fn finish_over(&self, name: &OsStr, old: Option<Stat>) -> Io<()> {
+    /// Takes the place of what is at `name`. It fails with EAGAIN if `is_wanted` does not hold, or if the file there
+    /// changes after that was asked.
+    pub fn finish_if(&self, name: &OsStr, is_wanted: impl FnOnce() -> bool) -> Io<()> {
+        let old = present(Stat::at(self.dir, name))?;
+        if !is_wanted() {
+            return Err(Errno::AGAIN);
+        }
         let Some(old) = old else {
             let made = self.finish(name, RenameFlags::NOREPLACE);
             return made.map_err(|errno| if errno == Errno::EXIST { Errno::AGAIN } else { errno });
