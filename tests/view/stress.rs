@@ -23,6 +23,10 @@ const ENTRIES: usize = 4;
 /// Entries have one length, and the file fits a page, so writes that overlap in time still leave whole entries.
 const WIDTH: usize = 64;
 
+fn is_saved_by_rename(file: usize) -> bool {
+    FILES[file].contains("renamed")
+}
+
 fn secret(file: usize, entry: usize) -> String {
     match entry {
         0 => format!("{}_{}", "ghp", noise(100 + file as u64, 36)),
@@ -58,7 +62,6 @@ struct Side<'a> {
 
 impl Side<'_> {
     fn check(&self, file: usize, text: &str) {
-        let is_whole = FILES[file].contains("renamed");
         let mut found = entries(text);
         assert!(
             found.iter().all(|it| self.known[file].iter().any(|known| known == it)),
@@ -67,7 +70,7 @@ impl Side<'_> {
         );
         found.sort_unstable();
         found.dedup();
-        assert!(!is_whole || found.len() == ENTRIES, "{}: {text:?}", FILES[file]);
+        assert!(!is_saved_by_rename(file) || found.len() == ENTRIES, "{}: {text:?}", FILES[file]);
     }
 
     fn operate(&mut self) -> io::Result<()> {
@@ -85,13 +88,17 @@ impl Side<'_> {
                 };
                 let mut text = read()?;
                 // On ext4, a read during a write can mix two versions at any byte. Only what is stored is read twice alike.
-                while self.is_user && !FILES[file].contains("renamed") && std::mem::replace(&mut text, read()?) != text
+                while self.is_user
+                    && !is_saved_by_rename(file)
+                    && let again = read()?
+                    && again != text
                 {
+                    text = again;
                 }
                 self.check(file, &text);
             }
             4 => assert!(fs::metadata(&path)?.is_file()),
-            _ if FILES[file].contains("renamed") => {
+            _ if is_saved_by_rename(file) => {
                 let draft = path.with_extension(format!("{}.tmp", self.dir.file_name().unwrap().display()));
                 fs::write(&draft, entries.concat())?;
                 fs::rename(draft, path)?;
