@@ -215,6 +215,7 @@ impl FileMask {
             return;
         };
         self.stamp = after.stamp();
+        // Once the agent has emptied the file, no seam is left in it.
         self.writes.is_mixed &= after.size > 0;
         if let Checked::Scanned(hashes) | Checked::Written(hashes) = &mut self.checked {
             self.checked = Checked::Written(std::mem::take(hashes).after(change));

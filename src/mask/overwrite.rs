@@ -57,33 +57,38 @@ pub(super) struct Writes {
 }
 
 impl Writes {
-    /// The state after a scan, which has `rested` if no write overlapped it.
-    pub fn after_scan(self, file: &File, rested: bool, change: Change, has_values: impl FnOnce() -> bool) -> Self {
-        if rested {
-            return Self { is_mixed: false, writer_stays: self.writer_stays && has_writer(file) != Some(false) };
-        }
+    /// The state after a scan that no write has overlapped.
+    pub fn after_rest(self, file: &File) -> Self {
+        Self { is_mixed: false, writer_stays: self.writer_stays && has_writer(file) != Some(false) }
+    }
+
+    /// The state after a scan that a write may have overlapped.
+    pub fn after_overlap(self, change: Change, was_ever_masked: bool) -> Self {
         let is_whole = (change == Change::None && !self.is_mixed)
-            || (self.writer_stays && (change == Change::Appended || !has_values()));
+            || (self.writer_stays && (change == Change::Appended || !was_ever_masked));
         Self { is_mixed: !is_whole, ..self }
     }
 
     /// Waits until a new scan is worth trying. The last one has seen `size` bytes, and the read has waited since `began`.
     pub fn wait(&mut self, file: &File, size: u64, began: Instant, wait: Wait) -> Answer<()> {
         wait.allow_slow_work()?;
-        let this_wait = Instant::now();
-        if began.elapsed() > PATIENCE {
-            return Err(changed_meanwhile());
-        }
-        loop {
-            let stat = Stat::of(file)?;
-            if stat.size > size || is_at_rest(file, &stat) || this_wait.elapsed() > PAUSE {
-                self.writer_stays = began.elapsed() > PAUSE || has_writer(file) != Some(false);
-                return Ok(());
-            }
-            fault::check_caller()?;
-            std::thread::sleep(POLL);
-        }
+        wait_until(file, began, |stat| stat.size > size || is_at_rest(file, stat))?;
+        self.writer_stays = began.elapsed() > PAUSE || has_writer(file) != Some(false);
+        Ok(())
     }
+}
+
+/// Waits until `holds`, but for one pause at most. It fails for a read that `began` too long ago.
+fn wait_until(file: &File, began: Instant, holds: impl Fn(&Stat) -> bool) -> Answer<()> {
+    let this_wait = Instant::now();
+    if began.elapsed() > PATIENCE {
+        return Err(changed_meanwhile());
+    }
+    while !holds(&Stat::of(file)?) && this_wait.elapsed() <= PAUSE {
+        fault::check_caller()?;
+        std::thread::sleep(POLL);
+    }
+    Ok(())
 }
 
 /// The content of a file of at most `limit` bytes, read while no write was under way.
@@ -94,7 +99,7 @@ pub(crate) fn read_at_rest(file: &File, limit: u64) -> Io<Vec<u8>> {
         let content = is_at_rest(file, &stat).then(|| backing::read_whole(file, limit)).transpose()?;
         match content {
             Some(content) if Stat::of(file)?.stamp() == stat.stamp() => return Ok(content),
-            _ => Writes::default().wait(file, u64::MAX, began, Wait::AsNeeded).map_err(|it| it.errno())?,
+            _ => wait_until(file, began, |stat| is_at_rest(file, stat)).map_err(|it| it.errno())?,
         }
     }
 }

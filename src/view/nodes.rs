@@ -268,8 +268,8 @@ impl Nodes {
 
     /// Whether the inode number of `stat` belongs to a node that does not have this name.
     pub fn has_elsewhere(&self, parent: NodeId, name: &OsStr, stat: &Stat) -> bool {
-        let is_it = |link: &Link| link.0 == parent && *link.1 == *name;
-        self.nodes.get(&self.id_of(stat.id)).is_some_and(|node| !node.links().any(is_it))
+        let id = self.id_of(stat.id);
+        self.nodes.contains_key(&id) && self.child(parent, name) != Some(id)
     }
 
     /// Counts one more reference of the kernel's to the file `stat`, found as `name` in `parent`. A file that `has_left`

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, OFlags, RenameFlags};
 
 use super::ids::ROOT;
-use super::resolve::Resolved;
+use super::resolve::{Entry, Resolved};
 use super::{Caller, Changes, HandleId, Lookup, NodeId, Options, Outside, SetIds, View};
 use crate::audit::Log;
 use crate::fault::Wait;
@@ -226,13 +226,19 @@ fn own_tokens_read_back_after_any_change_across_blocks() {
     }
 }
 
+#[track_caller]
+fn find(view: &View, path: &Path) -> Entry {
+    let Ok(Resolved::Entry(entry)) = view.resolve(path) else { panic!("{path:?} is missing") };
+    entry
+}
+
 /// A lookup or an event finds a file, the user deletes it, and the agent's new file gets its inode number.
 #[test]
 fn attributes_that_come_late_do_not_rename_an_open_file() {
     let Unmounted { view, caller, project, .. } = &Unmounted::new(&Policy::defaults().unwrap(), Guards::All);
     fs::write(project.root.join("app.yml"), "").unwrap();
     let (draft, _open) = view.create(caller, ROOT, "draft".as_ref(), 0o644, OFlags::WRONLY).unwrap();
-    let Ok(Resolved::Entry(late)) = view.resolve(Path::new("draft")) else { panic!("the draft is missing") };
+    let late = find(view, Path::new("draft"));
     let found = view.enter(ROOT, "app.yml".as_ref(), Path::new("app.yml"), &late).unwrap();
     assert_eq!(view.nodes.lock().path(draft.node).ok(), Some("draft".into()));
     assert_ne!(found.node, draft.node);
@@ -247,22 +253,18 @@ fn attributes_that_come_late_do_not_rename_an_open_file() {
 fn attributes_that_come_late_do_not_make_a_newborn_pass_for_a_later_file() {
     let Unmounted { view, project, .. } = &Unmounted::new(&Policy::defaults().unwrap(), Guards::All);
     let (first, second) = (Path::new("first"), Path::new("second"));
-    let find = |path: &Path| match view.resolve(path) {
-        Ok(Resolved::Entry(entry)) => entry,
-        _ => panic!("{path:?} is missing"),
-    };
     let born = || {
         fs::write(project.root.join("draft"), "").unwrap();
         fs::rename(project.root.join("draft"), project.root.join(first)).unwrap();
-        find(first)
+        find(view, first)
     };
     let early = std::iter::repeat_with(born).take(1000).find(|entry| entry.stat.is_newborn).expect("no birth times");
-    while find(first).stat.is_newborn {}
+    while find(view, first).stat.is_newborn {}
     let node = view.enter(ROOT, first.as_os_str(), first, &early).unwrap().node;
 
     // A move looks just like such a second file.
     fs::rename(project.root.join(first), project.root.join(second)).unwrap();
-    assert_ne!(view.enter(ROOT, second.as_os_str(), second, &find(second)).unwrap().node, node);
+    assert_ne!(view.enter(ROOT, second.as_os_str(), second, &find(view, second)).unwrap().node, node);
 }
 
 /// A node that holds a file counts as keeping its inode number, so a later file with that number would pass for it.
@@ -272,7 +274,7 @@ fn a_node_never_holds_the_file_that_has_replaced_its_own() {
     let (view, root, path) = (&driver.view, &driver.project.root, Path::new("app.yml"));
     ["app.yml", "draft"].iter().for_each(|name| fs::write(root.join(name), name).unwrap());
     let id = driver.node(path).unwrap();
-    let Ok(Resolved::Entry(late)) = view.resolve(path) else { panic!("the file is missing") };
+    let late = find(view, path);
     fs::rename(root.join("draft"), root.join(path)).unwrap();
     view.keep_remains(ROOT, path.as_os_str(), path, &late, false);
     assert!(view.nodes.lock().remains(id).is_none());

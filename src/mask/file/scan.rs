@@ -118,15 +118,18 @@ impl FileMask {
             let doubt = file.doubt_of_end(&now, growth).filter(|&doubt| tail.mask(file, size, doubt, &mut spans));
             unfinished = doubt.map(|doubt| (doubt, growth));
         }
-        let keeps =
-            |count: u64| before.hashes().is_some_and(|it| it.agree(0, blocks.iter().copied().take(count as usize)));
-        let change = match self.stamp.size {
-            old if old == size && keeps(old) => Change::None,
-            old if has_grown && keeps(old / BLOCK as u64) => Change::Appended,
-            _ => Change::Other,
+        let writes = if was_at_rest && !is_disturbed {
+            self.writes.after_rest(file.fd)
+        } else {
+            let keeps = |count| before.hashes().is_some_and(|it| it.agree(0, blocks.iter().copied().take(count)));
+            let change = match self.stamp.size {
+                old if old == size && keeps(blocks.len()) => Change::None,
+                old if has_grown && keeps((old / BLOCK as u64) as usize) => Change::Appended,
+                _ => Change::Other,
+            };
+            let was_ever_masked = !spans.is_empty() || !self.spans.is_empty() || masker.restores_at(file.path);
+            self.writes.after_overlap(change, was_ever_masked)
         };
-        let has_values = || !spans.is_empty() || !self.spans.is_empty() || masker.restores_at(file.path);
-        let writes = self.writes.after_scan(file.fd, was_at_rest && !is_disturbed, change, has_values);
         let mut saved = self.saved.take().filter(|_| from > 0);
         saved
             .iter_mut()
